@@ -1,0 +1,190 @@
+"""Group commit: many conversations' writes in one transaction, in a fixed number of statements.
+
+The first attempt assumes that every write will succeed. Only if one does not are they looked at one by one.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+from msgspec import Struct
+
+from ebbtide_actors.errors import StoreError
+from ebbtide_actors.ports import Commit, Outcome
+
+from . import bodies
+from .database import (
+    Database,
+    Outage,
+    Session,
+    Values,
+    digest,
+    ident,
+    insert,
+    marks,
+    span,
+    to_bytes,
+    values_of,
+)
+from .index import Index
+from .schema import DOCUMENTS
+
+
+class _Mismatch(Exception):
+    pass
+
+
+class _Write(Struct, frozen=True):
+    """A commit, encoded before the write lock is taken."""
+
+    commit: Commit
+    messages: list[Values]
+    blobs: list[Values]
+    documents: list[Values]
+
+
+class Committer:
+    def __init__(self, database: Database, index: Index) -> None:
+        self._database, self._index = database, index
+
+    def commit(self, commits: Sequence[Commit]) -> list[Outcome]:
+        outcomes: dict[int, Outcome] = {}
+        groups: list[dict[int, _Write]] = []  # a conversation's second write needs a second transaction
+        seen: dict[int, int] = {}
+        for place, commit in enumerate(commits):
+            try:
+                write = _encode(commit)
+            except Exception as error:
+                outcomes[place] = StoreError(f"the write cannot be encoded ({type(error).__name__})")
+                continue
+            turn = seen[commit.key] = seen.get(commit.key, -1) + 1
+            if turn == len(groups):
+                groups.append({})
+            groups[turn][place] = write
+        try:
+            for group in groups:
+                self._isolate(group, outcomes)
+        except Outage as outage:
+            return [outcomes.get(place, StoreError(*outage.args)) for place in range(len(commits))]
+        return [outcomes[place] for place in range(len(commits))]
+
+    def _isolate(self, group: dict[int, _Write], outcomes: dict[int, Outcome]) -> None:
+        try:
+            outcomes.update(zip(group, self._transact(list(group.values())), strict=True))
+        except Outage:
+            raise
+        except Exception as error:
+            if len(group) > 1:
+                for place, write in group.items():
+                    self._isolate({place: write}, outcomes)
+            elif isinstance(error, StoreError):
+                outcomes[next(iter(group))] = error
+            else:
+                outcomes[next(iter(group))] = StoreError(f"the write failed ({type(error).__name__})")
+
+    def _transact(self, writes: list[_Write]) -> list[Outcome]:
+        database = self._database
+        # Screening takes row locks in key order, which keeps two batches from deadlocking.
+        screen = any(write.commit.fence for write in writes) or bool(database.for_update and writes[1:])
+        try:
+            outcomes = database.write(partial(self._write, writes, screen))
+        except _Mismatch:
+            outcomes = database.write(partial(self._write, writes, True))
+        for write, outcome in zip(writes, outcomes, strict=True):
+            if outcome == "written":
+                database.changed(write.commit.key, write.commit.revision)
+        return outcomes
+
+    def _write(self, writes: list[_Write], screen: bool, session: Session) -> list[Outcome]:
+        outcomes: list[Outcome] = ["written"] * len(writes)
+        if screen:
+            outcomes = self._screen(session, [write.commit for write in writes])
+            writes = [write for write, outcome in zip(writes, outcomes, strict=True) if outcome == "written"]
+        if writes:
+            self._apply(session, writes)
+        return outcomes
+
+    def _screen(self, session: Session, commits: list[Commit]) -> list[Outcome]:
+        lock = self._database.for_update
+        sql = f"SELECT key, revision FROM ebbtide_conversations WHERE key IN {marks(len(commits))}"
+        revisions = dict(session.fetch_many("ii", f"{sql} ORDER BY key {lock}", [c.key for c in commits]))
+        earlier, holders = {}, {}
+        if keyed := [(c.key, digest(c.append_key)) for c in commits if c.append_key is not None]:
+            rows, values = values_of(keyed)
+            sql = (
+                f"SELECT key, start, stop FROM ({rows}) AS v "
+                "JOIN ebbtide_append_keys ON key = v.column1 AND digest = v.column2"
+            )
+            earlier = {key: range(start, stop) for key, start, stop in session.fetch_many("iii", sql, values)}
+        if fences := [digest(c.fence.conversation, c.fence.purpose) for c in commits if c.fence]:
+            sql = f"SELECT digest, holder FROM ebbtide_leases WHERE digest IN {marks(len(fences))}"
+            holders = dict(session.fetch_many("bb", f"{sql} ORDER BY digest {lock}", fences))
+
+        def judge(commit: Commit) -> Outcome:
+            if commit.key in earlier:
+                return earlier[commit.key]
+            fence = commit.fence
+            if fence and holders.get(digest(fence.conversation, fence.purpose)) != to_bytes(fence.holder):
+                return "fenced"
+            return "written" if revisions.get(commit.key) == commit.revision - 1 else "stale"
+
+        return [judge(commit) for commit in commits]
+
+    def _apply(self, session: Session, writes: list[_Write]) -> None:
+        commits = [write.commit for write in writes]
+        rows, values = values_of([(c.key, c.revision, c.base.revision if c.base else -1) for c in commits])
+        sql = (
+            "UPDATE ebbtide_conversations SET revision = v.column2, "
+            "base_revision = CASE WHEN v.column3 < 0 THEN base_revision ELSE v.column3 END "
+            f"FROM ({rows}) AS v WHERE key = v.column1 AND revision = v.column2 - 1"
+        )
+        if session.run(sql, values) != len(commits):
+            raise _Mismatch
+        keys = [
+            (c.key, digest(c.append_key), *((c.rows[0].index, c.rows[-1].index + 1) if c.rows else (0, 0)))
+            for c in commits
+            if c.append_key is not None
+        ]
+        for commit in commits:
+            if commit.truncate is not None:
+                truncate(session, self._index, commit.key, commit.truncate)
+        if insert(session, "ebbtide_append_keys", keys, "ON CONFLICT DO NOTHING") != len(keys):
+            raise _Mismatch
+        insert(session, "ebbtide_messages", [row for write in writes for row in write.messages])
+        insert(session, "ebbtide_blobs", [row for w in writes for row in w.blobs], "ON CONFLICT DO NOTHING")
+        edits = [(ident(c.key, c.revision), c.edits) for c in commits if c.edits is not None]
+        insert(session, "ebbtide_journal", edits)
+        if covered := [span(c.key, 0, c.base.revision + 1) for c in commits if c.base]:
+            rows, values = values_of(covered)
+            sql = f"SELECT id FROM ({rows}) AS v JOIN ebbtide_journal ON id >= v.column1 AND id < v.column2"
+            session.run(f"DELETE FROM ebbtide_journal WHERE id IN ({sql})", values)
+        documents = [row for write in writes for row in write.documents]
+        insert(session, "ebbtide_documents", documents, "ON CONFLICT (id) DO UPDATE SET body = excluded.body")
+
+
+def truncate(session: Session, index: Index, key: int, length: int) -> None:
+    index.truncate(session, key, length)
+    session.run("UPDATE ebbtide_conversations SET truncated_at = revision WHERE key = ?", [key])
+    session.run("DELETE FROM ebbtide_messages WHERE id >= ? AND id < ?", span(key, length))
+    # Whatever else uses a blob comes after the message that brought it, and so is gone too.
+    session.run("DELETE FROM ebbtide_blobs WHERE key = ? AND first_index >= ?", [key, length])
+    session.run(
+        "DELETE FROM ebbtide_append_keys WHERE key = ? AND (stop > ? OR ? = 0)", [key, length, length]
+    )
+
+
+def _encode(commit: Commit) -> _Write:
+    write, key = _Write(commit, [], [], []), commit.key
+    seen: set[str] = set()
+    for row in commit.rows:
+        packed = bodies.pack(row.message, row.size)
+        write.messages.append(
+            (ident(key, row.index), row.revision, row.size, row.stamp, packed.paths, packed.body)
+        )
+        for name in packed.blobs.keys() - seen:
+            seen.add(name)
+            write.blobs.extend((key, name, n, row.index, part) for n, part in enumerate(packed.blobs[name]))
+    if commit.base:
+        write.documents.append((ident(key, DOCUMENTS["base"]), commit.base.encode()))
+    if commit.settings is not None:
+        write.documents.append((ident(key, DOCUMENTS["settings"]), commit.settings))
+    return write

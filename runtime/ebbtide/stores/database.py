@@ -1,0 +1,108 @@
+"""What the shared SQL needs from a database. Statements use `?` for their parameters."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
+
+from ebbtide_actors.errors import StoreError
+from ebbtide_actors.message import Json
+
+T = TypeVar("T")
+TextOf = Callable[[str, Json], str]
+Values = Sequence[Any]
+
+END = (1 << 32) - 1  # past any index or revision
+WAIT_SECONDS = 5.0  # for a lock or a connection
+_ROWS_PER_INSERT, _BYTES_PER_INSERT = 512, 2_000_000
+
+
+class Outage(StoreError):
+    """No write can succeed now, or the outcome of one is unknown: trying its parts one by one is wrong."""
+
+
+class Session(Protocol):
+    """One open transaction."""
+
+    def run(self, sql: str, values: Values = ()) -> int:
+        """Returns the number of rows changed."""
+
+    def fetch(self, sql: str, values: Values = ()) -> list[Any]: ...
+
+    def fetch_many(self, kinds: str, sql: str, values: Values = ()) -> list[Any]:
+        """Many rows at little cost, sorted. A letter for each column: `i`nteger, `b`ytes or `j`son bytes."""
+
+
+class WordIndex(Protocol):
+    """Which messages hold which words. The database stems them."""
+
+    def prepare(self, text: str) -> str:
+        """The form of a text that `add` takes. Called outside any transaction."""
+
+    def add(self, session: Session, key: int, texts: Sequence[tuple[int, str]]) -> None: ...
+
+    def remove(self, session: Session, key: int, start: int, texts: Iterator[tuple[int, str | None]]) -> None:
+        """Forgets messages from `start` on. `texts` is what was added, or None where that is not known."""
+
+    def purge(self, session: Session, key: int) -> None:
+        """Drops the traces that `remove` has left."""
+
+    def matches(self, session: Session, key: int, terms: Sequence[str]) -> list[list[int]]:
+        """For each term, the indices of the messages that hold it."""
+
+
+class Database(Protocol):
+    words: WordIndex
+    now: str  # SQL for the time in seconds
+    for_update: str  # locks the rows selected; empty where a writer has the whole database
+    position: str  # SQL for where, from 1, the bytes `?` occur in the column `{}`
+
+    def read(self, work: Callable[[Session], T]) -> T: ...
+
+    def write(self, work: Callable[[Session], T]) -> T:
+        """Commits if `work` returns, and rolls back if it raises. `work` may be called twice."""
+
+    def is_current(self, key: int, revision: int) -> bool: ...
+
+    def changed(self, key: int, revision: int | None) -> None:
+        """A conversation has reached `revision`, or with None it has been deleted."""
+
+    def close(self) -> None: ...
+
+
+def ident(key: int, number: int) -> int:
+    """One integer for a conversation and a place in it, so that its rows lie together and in order."""
+    return key << 32 | number
+
+
+def span(key: int, start: int = 0, stop: int | None = None) -> tuple[int, int]:
+    """The bounds for `id >= ? AND id < ?`."""
+    return ident(key, min(max(start, 0), END)), ident(key, END if stop is None else min(max(stop, 0), END))
+
+
+def to_bytes(text: str) -> bytes:
+    return text.encode("utf-8", "surrogatepass")
+
+
+def digest(*names: str) -> bytes:
+    """Stands for names in an index, whatever their length and characters."""
+    return hashlib.sha256(b"\xff".join(map(to_bytes, names))).digest()[:20]
+
+
+def marks(count: int) -> str:
+    return f"({','.join('?' * count)})"
+
+
+def values_of(rows: Sequence[Values]) -> tuple[str, list[Any]]:
+    return "VALUES " + ",".join([marks(len(rows[0]))] * len(rows)), [value for row in rows for value in row]
+
+
+def insert(session: Session, table: str, rows: Sequence[Values], conflict: str = "") -> int:
+    """Few statements, because each one has to win the GIL back; bounded ones, because binding holds it."""
+    inserted = start = size = 0
+    for stop, row in enumerate(rows, 1):
+        size += len(row[-1]) if isinstance(row[-1], bytes | str) else 0
+        if stop == len(rows) or stop - start == _ROWS_PER_INSERT or size > _BYTES_PER_INSERT:
+            sql, values = values_of(rows[start:stop])
+            inserted += session.run(f"INSERT INTO {table} {sql} {conflict}", values)
+            start, size = stop, 0
+    return inserted

@@ -1,0 +1,86 @@
+"""Keeps the search index in step with the log, a bounded part at a time and never on the way of a request."""
+
+import zlib
+from collections.abc import Iterator
+from functools import partial
+
+from ebbtide_actors.ports import Row
+
+from .database import END, Database, Session, TextOf, ident, insert, span, to_bytes
+from .reading import SqlReading
+
+_MESSAGES, _CHARACTERS = 512, 400_000  # in one transaction
+
+
+class Index:
+    def __init__(self, database: Database, text_of: TextOf) -> None:
+        self._database, self._text_of = database, text_of
+
+    def extend(self, key: int) -> bool:
+        """True once nothing is missing."""
+        missing = self._database.read(partial(_missing, key))
+        if missing is None:
+            return True
+        format, truncated_at, rows, last = missing
+        texts, entries = [], []
+        for row in rows:
+            text = self._text_of(format, row.message)
+            prepared = self._database.words.prepare(text)
+            texts.append((row.index, prepared))
+            entries.append((ident(key, row.index), len(text), zlib.crc32(to_bytes(prepared))))
+
+        def write(session: Session) -> bool:
+            sql = "UPDATE ebbtide_conversations SET indexed = ? WHERE key = ? AND indexed = ? AND truncated_at = ?"
+            if not session.run(sql, [rows[-1].index + 1, key, rows[0].index, truncated_at]):
+                return False  # another indexer, or a truncation, came first
+            insert(session, "ebbtide_indexed", entries)
+            self._database.words.add(session, key, texts)
+            return last
+
+        return self._database.write(write)
+
+    def truncate(self, session: Session, key: int, length: int) -> None:
+        """Call it while the messages are still there."""
+        [(format, indexed)] = session.fetch(
+            "SELECT format, indexed FROM ebbtide_conversations WHERE key = ?", [key]
+        )
+        if indexed > length:
+            session.run("UPDATE ebbtide_conversations SET indexed = ? WHERE key = ?", [length, key])
+            self._database.words.remove(
+                session, key, length, self._added(session, key, format, length, indexed)
+            )
+            session.run("DELETE FROM ebbtide_indexed WHERE id >= ? AND id < ?", span(key, length))
+
+    def _added(
+        self, session: Session, key: int, format: str, start: int, stop: int
+    ) -> Iterator[tuple[int, str | None]]:
+        sql = "SELECT id, checksum FROM ebbtide_indexed WHERE id >= ? AND id < ?"
+        checksums = dict(session.fetch_many("ii", sql, span(key, start)))
+        try:
+            for row in SqlReading(session).rows(key, start, stop):
+                text = self._database.words.prepare(self._text_of(format, row.message))
+                # Another release may have seen other text in the same message.
+                same = zlib.crc32(to_bytes(text)) == checksums.get(ident(key, row.index))
+                yield row.index, text if same else None
+        except Exception:  # a damaged conversation can still be deleted
+            yield start, None
+
+
+def _missing(key: int, session: Session) -> tuple[str, int, list[Row], bool] | None:
+    found = session.fetch(
+        "SELECT format, indexed, truncated_at FROM ebbtide_conversations WHERE key = ?", [key]
+    )
+    if not found:
+        return None
+    format, start, truncated_at = found[0]
+    sql = f"SELECT id, size FROM ebbtide_messages WHERE id >= ? AND id < ? ORDER BY id LIMIT {_MESSAGES + 1}"
+    sizes = session.fetch_many("ii", sql, span(key, start))
+    stop, total = start, 0
+    for id, size in sizes[:_MESSAGES]:
+        total += size
+        if total > _CHARACTERS and stop > start:
+            break
+        stop = (id & END) + 1
+    if stop == start:
+        return None
+    return format, truncated_at, SqlReading(session).rows(key, start, stop), stop - start == len(sizes)

@@ -1,0 +1,76 @@
+"""Queries within one transaction."""
+
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Literal
+
+from ebbtide_actors.errors import StoreError
+from ebbtide_actors.ports import Head, Row
+
+from . import bodies
+from .database import END, Session, Values, digest, ident, marks, span
+from .schema import DOCUMENTS
+
+_PAGE = 256  # rows
+
+
+class SqlReading:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+
+    def head(self, name: str) -> Head | None:
+        found = self.session.fetch(
+            "SELECT key, format, revision, base_revision FROM ebbtide_conversations WHERE digest = ?",
+            [digest(name)],
+        )
+        return Head(*found[0]) if found else None
+
+    def document(self, key: int, name: Literal["base", "settings"]) -> bytes | None:
+        sql = "SELECT body FROM ebbtide_documents WHERE id = ?"
+        found = self.session.fetch(sql, [ident(key, DOCUMENTS[name])])
+        return found[0][0] if found else None
+
+    def journal(self, key: int, after: int) -> list[tuple[int, bytes]]:
+        sql = "SELECT id, edits FROM ebbtide_journal WHERE id >= ? AND id < ?"
+        return [(id & END, edits) for id, edits in self.session.fetch_many("ib", sql, span(key, after + 1))]
+
+    def length(self, key: int) -> int:
+        sql = "SELECT id FROM ebbtide_messages WHERE id >= ? AND id < ? ORDER BY id DESC LIMIT 1"
+        found = self.session.fetch(sql, span(key))
+        return (found[0][0] & END) + 1 if found else 0
+
+    def rows(self, key: int, start: int, stop: int | None = None) -> list[Row]:
+        rows: list[Row] = []
+        start = max(start, 0)
+        while stop is None or start + len(rows) < stop:
+            where = f"id >= ? AND id < ? ORDER BY id LIMIT {_PAGE}"
+            page = self._select(key, where, span(key, start + len(rows), stop))
+            rows += page
+            if rows and rows[-1].index != start + len(rows) - 1:
+                raise StoreError("the store is damaged: a message is missing")
+            if len(page) < _PAGE:
+                break
+        return rows
+
+    def rows_at(self, key: int, indices: Sequence[int]) -> list[Row]:
+        """Those that exist, oldest first."""
+        ids = sorted(ident(key, index) for index in indices)
+        pages = (ids[start : start + _PAGE] for start in range(0, len(ids), _PAGE))
+        return [row for page in pages for row in self._select(key, f"id IN {marks(len(page))}", page)]
+
+    def _select(self, key: int, where: str, values: Values) -> list[Row]:
+        sql = f"SELECT id, revision, size, stamp, blob_paths, body FROM ebbtide_messages WHERE {where}"
+        found = self.session.fetch_many("iiibjj", sql, values)
+        blob = cache(partial(self._blob, key))
+        try:
+            return [
+                Row(id & END, revision, stamp, bodies.unpack(body, paths, blob), size)
+                for id, revision, size, stamp, paths, body in found
+            ]
+        except (ValueError, LookupError, TypeError):
+            pass  # raised below, so that the text which the cause quotes is not kept
+        raise StoreError("the store is damaged: a message cannot be read")
+
+    def _blob(self, key: int, name: str) -> str:
+        sql = "SELECT body FROM ebbtide_blobs WHERE key = ? AND digest = ? ORDER BY part"
+        return bodies.join(name, (part for (part,) in self.session.fetch(sql, [key, name])))

@@ -1,0 +1,67 @@
+"""The word index on SQLite: FTS5 tables that hold neither text nor positions.
+
+Conversations are spread over several tables, because really removing words means rewriting a whole table.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from . import words
+from .database import END, Session, ident, insert, span, values_of
+
+_SHARDS = 64
+_AS_IT_IS = 64_000  # characters; a longer text is cut down to its distinct words before the lock is taken
+_MOST_REMOVED = 4_000_000  # characters; past that it is quicker to start the table again
+
+
+class SqliteWords:
+    def prepare(self, text: str) -> str:
+        return text if len(text) <= _AS_IT_IS and text.isascii() else " ".join(words.distinct(text))
+
+    def add(self, session: Session, key: int, texts: Sequence[tuple[int, str]]) -> None:
+        session.run(
+            f"CREATE VIRTUAL TABLE IF NOT EXISTS {_table(key)} "
+            "USING fts5(text, content='', detail=none, columnsize=0, tokenize='porter ascii')"
+        )
+        insert(session, f"{_table(key)} (rowid, text)", [(ident(key, index), text) for index, text in texts])
+
+    def remove(self, session: Session, key: int, start: int, texts: Iterator[tuple[int, str | None]]) -> None:
+        table = _table(key)
+        sql = "SELECT total(length + 100) FROM ebbtide_indexed WHERE id >= ? AND id < ?"
+        if session.fetch(sql, span(key, start))[0][0] <= _MOST_REMOVED:
+            rows = [("delete", ident(key, index), text) for index, text in texts]
+            if all(text is not None for *_, text in rows):
+                insert(session, f"{table} ({table}, rowid, text)", rows)
+                return
+        # The conversations that share the table are indexed again when they are next searched.
+        session.run(f"INSERT INTO {table} ({table}) VALUES ('delete-all')")
+        shard = f"key % {_SHARDS} = {key % _SHARDS}"
+        session.run(
+            "DELETE FROM ebbtide_indexed WHERE id IN (SELECT id FROM ebbtide_conversations "
+            f"CROSS JOIN ebbtide_indexed ON id >= key << 32 AND id < (key + 1) << 32 WHERE {shard})"
+        )
+        session.run(f"UPDATE ebbtide_conversations SET indexed = 0 WHERE {shard}")
+
+    def purge(self, session: Session, key: int) -> None:
+        if _exists(session, key):
+            session.run(f"INSERT INTO {_table(key)} ({_table(key)}) VALUES ('optimize')")
+
+    def matches(self, session: Session, key: int, terms: Sequence[str]) -> list[list[int]]:
+        if not terms or not _exists(session, key):
+            return [[] for _ in terms]
+        table = _table(key)
+        rows, values = values_of([(place, f'"{term}"') for place, term in enumerate(terms)])
+        found = session.fetch_many(
+            "ij",
+            f"SELECT v.column1, (SELECT coalesce(group_concat(rowid & {END}), '') FROM {table} "
+            f"WHERE {table} MATCH v.column2 AND rowid >= ? AND rowid < ?) FROM ({rows}) AS v",
+            [*span(key), *values],
+        )
+        return [[int(index) for index in indices.split(b",") if index] for _, indices in found]
+
+
+def _table(key: int) -> str:
+    return f"ebbtide_words_{key % _SHARDS}"
+
+
+def _exists(session: Session, key: int) -> bool:
+    return bool(session.fetch("SELECT 1 FROM sqlite_master WHERE name = ?", [_table(key)]))

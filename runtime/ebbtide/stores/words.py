@@ -1,0 +1,47 @@
+"""Text as words. Chinese, Japanese and Korean have no spaces, so each character and each pair is a word."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+
+_CJK = "\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uac00-\ud7af\uf900-\ufaff\U00020000-\U0002ffff"
+CJK_RUN = re.compile(f"[{_CJK}]+")
+_WORD = re.compile(r"[^\W_]+")
+_GAP = re.compile(r"[\W_]")
+_ACCENTS = re.compile("[\u0300-\u036f]")
+_SLICE = 32_000  # characters for one call, which holds the GIL
+_LONGEST = 80
+
+
+def split(text: str) -> list[str]:
+    """The words of a short text, in lower case and without accents."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFKD", text)))
+        text = CJK_RUN.sub(_grams, text)
+    return _WORD.findall(text.lower())
+
+
+def distinct(text: str) -> list[str]:
+    """Each word of a text of any length once, but for those too long to be asked for."""
+    found: dict[str, None] = {}
+    for piece in slices(text):
+        found.update(dict.fromkeys(split(piece)))
+    return [word for word in found if is_indexed(word)]
+
+
+def is_indexed(word: str) -> bool:
+    return len(word) <= _LONGEST
+
+
+def slices(text: str) -> Iterator[str]:
+    start = 0
+    while start < len(text):
+        gap = _GAP.search(text, start + _SLICE, start + 2 * _SLICE)
+        stop = gap.start() if gap else start + 2 * _SLICE
+        yield text[start:stop]
+        start = stop
+
+
+def _grams(match: re.Match[str]) -> str:
+    run = match[0]
+    return f" {' '.join(run)} {' '.join(map(str.__add__, run, run[1:]))} "
