@@ -3,7 +3,6 @@
 The paths to those strings are kept beside the JSON, so no content can pass for a reference.
 """
 
-import codecs
 import hashlib
 import json
 from collections.abc import Callable, Iterable
@@ -18,6 +17,7 @@ from .database import to_bytes
 
 LONG = 16 * 1024  # characters
 PART = 256 * 1024  # characters: a long string is handled in parts, so that no call holds the GIL for long
+OVERLAP = 256  # each part repeats the start of the next, so that a scan finds what lies across the cut
 Path = list[str | int]
 
 
@@ -54,7 +54,7 @@ def pack(message: Json, size: int) -> Packed:
             return [lighten(item, [*path, place]) for place, item in enumerate(value)]
         if not isinstance(value, str) or len(value) < LONG:
             return value
-        parts = [to_bytes(value[start : start + PART]) for start in range(0, len(value), PART)]
+        parts = [to_bytes(value[start : start + PART + OVERLAP]) for start in range(0, len(value), PART)]
         hashed = hashlib.sha256()
         for part in parts:
             hashed.update(part)
@@ -82,7 +82,19 @@ def join(digest: str, parts: Iterable[bytes]) -> str:
     hashed, texts = hashlib.sha256(), []
     for part in parts:
         hashed.update(part)
-        texts.append(codecs.decode(part, "utf-8", "surrogatepass"))
+        texts.append(part.decode("utf-8", "surrogatepass")[:PART])
     if hashed.hexdigest() != digest:
         raise ValueError("a long string is missing or changed")
     return "".join(texts)
+
+
+def digests(body: bytes, paths: bytes) -> list[str]:
+    """Those of the long strings in a stored message."""
+    found: list[str] = []
+
+    def note(digest: str) -> str:
+        found.append(digest)
+        return digest
+
+    unpack(body, paths, note)
+    return found

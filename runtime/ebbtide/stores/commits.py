@@ -28,6 +28,8 @@ from .database import (
 from .index import Index
 from .schema import DOCUMENTS
 
+_MOST = 256  # conversations in one transaction, each once
+
 
 class _Mismatch(Exception):
     pass
@@ -48,18 +50,19 @@ class Committer:
 
     def commit(self, commits: Sequence[Commit]) -> list[Outcome]:
         outcomes: dict[int, Outcome] = {}
-        groups: list[dict[int, _Write]] = []  # a conversation's second write needs a second transaction
-        seen: dict[int, int] = {}
+        groups: list[dict[int, _Write]] = []
+        keys: set[int] = set()
         for place, commit in enumerate(commits):
             try:
                 write = _encode(commit)
             except Exception as error:
                 outcomes[place] = StoreError(f"the write cannot be encoded ({type(error).__name__})")
                 continue
-            turn = seen[commit.key] = seen.get(commit.key, -1) + 1
-            if turn == len(groups):
+            if not groups or commit.key in keys or len(keys) == _MOST:
                 groups.append({})
-            groups[turn][place] = write
+                keys.clear()
+            keys.add(commit.key)
+            groups[-1][place] = write
         try:
             for group in groups:
                 self._isolate(group, outcomes)
@@ -154,9 +157,8 @@ class Committer:
         edits = [(ident(c.key, c.revision), c.edits) for c in commits if c.edits is not None]
         insert(session, "ebbtide_journal", edits)
         if covered := [span(c.key, 0, c.base.revision + 1) for c in commits if c.base]:
-            rows, values = values_of(covered)
-            sql = f"SELECT id FROM ({rows}) AS v JOIN ebbtide_journal ON id >= v.column1 AND id < v.column2"
-            session.run(f"DELETE FROM ebbtide_journal WHERE id IN ({sql})", values)
+            where = " OR ".join(["id >= ? AND id < ?"] * len(covered))
+            session.run(f"DELETE FROM ebbtide_journal WHERE {where}", [id for pair in covered for id in pair])
         documents = [row for write in writes for row in write.documents]
         insert(session, "ebbtide_documents", documents, "ON CONFLICT (id) DO UPDATE SET body = excluded.body")
 

@@ -1,7 +1,7 @@
 """What the shared SQL needs from a database. Statements use `?` for their parameters."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
 from ebbtide_actors.errors import StoreError
@@ -90,6 +90,14 @@ def digest(*names: str) -> bytes:
 
 def marks(count: int) -> str:
     return f"({','.join('?' * count)})"
+
+
+def pages(key: int, indices: Iterable[int], size: int = 256) -> Iterator[tuple[str, list[int]]]:
+    """Conditions that together select these messages, in order."""
+    ids = sorted(ident(key, index) for index in indices)
+    for start in range(0, len(ids), size):
+        page = ids[start : start + size]
+        yield f"id IN {marks(len(page))}", page
 
 
 def values_of(rows: Sequence[Values]) -> tuple[str, list[Any]]:

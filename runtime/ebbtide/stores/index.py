@@ -30,7 +30,8 @@ class Index:
             entries.append((ident(key, row.index), len(text), zlib.crc32(to_bytes(prepared))))
 
         def write(session: Session) -> bool:
-            sql = "UPDATE ebbtide_conversations SET indexed = ? WHERE key = ? AND indexed = ? AND truncated_at = ?"
+            sql = "UPDATE ebbtide_conversations SET indexed = ? "
+            sql += "WHERE key = ? AND indexed = ? AND truncated_at = ?"
             if not session.run(sql, [rows[-1].index + 1, key, rows[0].index, truncated_at]):
                 return False  # another indexer, or a truncation, came first
             insert(session, "ebbtide_indexed", entries)

@@ -8,7 +8,7 @@ from ebbtide_actors.errors import StoreError
 from ebbtide_actors.ports import Head, Row
 
 from . import bodies
-from .database import END, Session, Values, digest, ident, marks, span
+from .database import END, Session, Values, digest, ident, pages, span
 from .schema import DOCUMENTS
 
 _PAGE = 256  # rows
@@ -54,9 +54,7 @@ class SqlReading:
 
     def rows_at(self, key: int, indices: Sequence[int]) -> list[Row]:
         """Those that exist, oldest first."""
-        ids = sorted(ident(key, index) for index in indices)
-        pages = (ids[start : start + _PAGE] for start in range(0, len(ids), _PAGE))
-        return [row for page in pages for row in self._select(key, f"id IN {marks(len(page))}", page)]
+        return [row for where, ids in pages(key, indices) for row in self._select(key, where, ids)]
 
     def _select(self, key: int, where: str, values: Values) -> list[Row]:
         sql = f"SELECT id, revision, size, stamp, blob_paths, body FROM ebbtide_messages WHERE {where}"

@@ -57,7 +57,8 @@ def _as_lines(kinds: str) -> str:
     names = [f"c{place}" for place in range(len(kinds))]
     fields = [f"hex({name})" if kind == "b" else name for kind, name in zip(kinds, names, strict=True)]
     line = " || char(9) || ".join(fields)
-    return f"WITH t({','.join(names)}) AS (QUERY) SELECT CAST(group_concat({line}, char(10)) || char(10) AS BLOB) FROM t"
+    lines = f"CAST(group_concat({line}, char(10)) || char(10) AS BLOB)"
+    return f"WITH t({','.join(names)}) AS (QUERY) SELECT {lines} FROM t"
 
 
 class _Sqlite:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from ebbtide_actors.errors import Conflict
 from ebbtide_actors.ports import Commit, Lease, Outcome, Row
 
-from . import bodies
 from .commits import Committer, truncate
 from .database import END, Database, Session, T, TextOf, digest, ident, insert, marks, span, to_bytes
 from .index import Index
+from .lookup import Matches, holders, lengths, matches
 from .reading import SqlReading
 from .schema import DOCUMENTS
 
@@ -109,7 +109,8 @@ class SqlStore:
                 mine = " OR ".join(["digest = ? AND holder = ?"] * len(page))
                 session.run(
                     f"UPDATE ebbtide_leases SET expires = {self._database.now} + ? WHERE digest IN "
-                    f"(SELECT digest FROM ebbtide_leases WHERE {mine} ORDER BY digest {self._database.for_update})",
+                    f"(SELECT digest FROM ebbtide_leases WHERE {mine} "
+                    f"ORDER BY digest {self._database.for_update})",
                     [float(seconds), *(value for pair in page for value in pair)],
                 )
 
@@ -124,19 +125,24 @@ class SqlStore:
 
     def find(self, key: int, needle: str) -> list[Row]:
         """The newest 50 messages whose JSON holds `needle`, newest first. It scans the conversation."""
-        holds = self._database.position.format("body") + " > 0"
 
-        def work(session: Session) -> list[Row]:
-            sql = f"SELECT DISTINCT digest FROM ebbtide_blobs WHERE key = ? AND {holds}"
-            blobs = [name.encode() for (name,) in session.fetch(sql, [key, to_bytes(needle)])]
-            found: set[int] = set()
-            for fragment in (bodies.encode(needle)[1:-1], *blobs):
-                sql = f"SELECT id FROM ebbtide_messages WHERE id >= ? AND id < ? AND {holds}"
-                sql += f" ORDER BY id DESC LIMIT {_MOST_FOUND}"
-                found.update(id & END for (id,) in session.fetch_many("i", sql, [*span(key), fragment]))
-            return SqlReading(session).rows_at(key, sorted(found)[-_MOST_FOUND:])[::-1]
+        def look(reading: SqlReading) -> list[Row]:
+            found = holders(reading.session, self._database, key, needle, None, _MOST_FOUND)
+            return reading.rows_at(key, found)[::-1]
 
-        return self._database.read(work)
+        return self.read(look)
+
+    def holders(self, key: int, needle: str, among: Sequence[int] | None = None) -> list[int]:
+        """The indices of all the messages that `find` would consider, or of those `among` the given ones."""
+        return self._database.read(lambda session: holders(session, self._database, key, needle, among, END))
+
+    def matches(self, key: int, terms: Sequence[str]) -> Matches:
+        """`terms` are words as `words.split` gives them."""
+        return self._database.read(lambda session: matches(session, self._database, key, terms))
+
+    def lengths(self, key: int, indices: Sequence[int]) -> dict[int, int]:
+        """The characters of searchable text in each of these messages."""
+        return self._database.read(lambda session: lengths(session, key, indices))
 
 
 def _create(session: Session, name: str, format: str, revision: int, **documents: bytes) -> int | None:
