@@ -10,7 +10,7 @@ import math
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from itertools import islice
 
@@ -21,12 +21,13 @@ from ebbtide_actors.ports import Commit
 from .stores import SqlStore, open_store, words
 from .stores.database import TextOf
 
-_K1, _B = 1.2, 0.4
+_K1, _B = 1.2, 0.75
+_SHORT = 500  # characters; among messages this short, length says little
 _NEIGHBOURS = ((-1, 0.7), (1, 0.5), (-2, 0.5), (2, 0.4), (-3, 0.25), (3, 0.25))
-_ECHO = 0.1  # credit from a neighbour for a word that the message holds itself
+_ECHO = 0.2  # credit from a neighbour for a word that the message holds itself
 _QUERY, _TERMS, _LITERALS = 2_000, 64, 6  # characters, words and identifiers that count
 _POOL = 1_000  # messages that are scored in full
-_MOST_READ = 2_000  # messages that are read to see whether they hold an identifier
+_MOST_READ = 2_000  # messages that are read for an identifier which the index does not place in them
 _ALWAYS_SCANNED = 32_000_000  # characters
 _SNIPPET, _LEAD = 300, 80
 
@@ -76,7 +77,7 @@ def search(store: SqlStore, key: int, format: str, text_of: TextOf, query: str, 
     holders = {term: set(found) for term, found in zip(terms, matches.holders, strict=True)}
     weights = {term: _rarity(len(found), matches.messages) for term, found in holders.items() if found}
     # Two forms of one word have the same holders, and must not count twice.
-    distinct = list({(_root(term)[:3], frozenset(holders[term])): term for term in weights}.values())
+    distinct = list({(_root(term), frozenset(holders[term])): term for term in weights}.values())
     rough: defaultdict[int, float] = defaultdict(float)
     for term in distinct:
         for index in holders[term]:
@@ -86,36 +87,50 @@ def search(store: SqlStore, key: int, format: str, text_of: TextOf, query: str, 
     for literal in literals:
         parts = [holders[word] for word in words.split(literal) if word in holders]
         likely = set.intersection(*parts) if parts else set()
+        # Only a scan finds a name inside a longer one. In a huge conversation it is the last resort.
         found = store.holders(key, literal, list(likely)) if matches.characters > _ALWAYS_SCANNED else []
         found = found or store.holders(key, literal)
-        found.sort(key=lambda index: (index in likely, rough.get(index, 0), index), reverse=True)
-        whole = 0
-        for start in range(0, min(len(found), max(limit, _MOST_READ)), 32):
-            for index, text in texts(found[start : start + 32]).items():
-                if literal in text:
-                    is_whole = _whole(literal, text) is not None
-                    exact[index] += 2 * _LITERALS if is_whole else 1
-                    whole += is_whole
-            if whole >= limit or (len(exact) >= limit and found[start] not in likely):
-                break
+        ranked = sorted(found, key=lambda index: (index in likely, rough.get(index, 0), index), reverse=True)
+        exact.update(_confirm(literal, ranked, likely, texts, limit))
 
     pool = {*heapq.nlargest(max(limit, _POOL), rough, key=lambda index: (rough[index], index)), *exact}
-    lengths, mean = store.lengths(key, list(pool)), max(matches.characters, 1) / max(matches.messages, 1)
+    lengths, mean = store.lengths(key, list(pool)), matches.characters / max(matches.messages, 1)
     ceiling = 4 * sum(weights.values()) + 1  # above any score for words
-    scores = {
-        index: exact[index] * ceiling
-        + sum(
-            weights[term] * _credit(index, holders[term], lengths.get(index, 0) / mean) for term in distinct
-        )
-        for index in pool
-    }
-    best = heapq.nlargest(limit, scores, key=lambda index: (scores[index], index))
-    shown = texts(best)
+
+    def score(index: int) -> float:
+        relative_length = (lengths.get(index, 0) + _SHORT) / (mean + _SHORT)
+        fit = (_K1 + 1) / (1 + _K1 * (1 - _B + _B * relative_length))
+        credit = sum(weights[term] * _credit(index, holders[term]) for term in distinct)
+        return exact[index] * ceiling + fit * credit
+
+    best = heapq.nlargest(limit, ((score(index), index) for index in pool))
+    shown = texts([index for _, index in best])
     return [
-        Hit(index, _snippet(shown[index], literals, weights), scores[index])
-        for index in best
+        Hit(index, _snippet(shown[index], literals, weights), points)
+        for points, index in best
         if index in shown
     ]
+
+
+def _confirm(
+    literal: str,
+    ranked: list[int],
+    likely: set[int],
+    texts: Callable[[Sequence[int]], dict[int, str]],
+    limit: int,
+) -> dict[int, int]:
+    """Points for the messages that hold `literal` in their text, and not just somewhere in their JSON."""
+    points: dict[int, int] = {}
+    wholes = 0
+    for start in range(0, len(ranked), 32):
+        if wholes >= limit or (ranked[start] not in likely and (len(points) >= limit or start > _MOST_READ)):
+            break
+        for index, text in texts(ranked[start : start + 32]).items():
+            if literal in text:
+                is_whole = _whole(literal, text) is not None
+                points[index] = _LITERALS + 1 if is_whole else 1
+                wholes += is_whole
+    return points
 
 
 def _search_a_copy(
@@ -150,10 +165,9 @@ def _rarity(holders: int, messages: int) -> float:
     return math.log(1 + (max(messages - holders, 0) + 0.5) / (holders + 0.5))
 
 
-def _credit(index: int, holders: set[int], relative_length: float) -> float:
+def _credit(index: int, holders: set[int]) -> float:
     near = max((share for offset, share in _NEIGHBOURS if index + offset in holders), default=0.0)
-    fit = (_K1 + 1) / (1 + _K1 * (1 - _B + _B * relative_length))
-    return fit * (1 + _ECHO * near if index in holders else near)
+    return 1 + _ECHO * near if index in holders else near
 
 
 def _whole(literal: str, text: str) -> int | None:

@@ -70,7 +70,7 @@ class Database(Protocol):
 
 
 def ident(key: int, number: int) -> int:
-    """One integer for a conversation and a place in it, so that its rows lie together and in order."""
+    """One integer for a conversation and a place in it, so that its rows are one range of an index."""
     return key << 32 | number
 
 

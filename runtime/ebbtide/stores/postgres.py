@@ -22,7 +22,13 @@ from .database import WAIT_SECONDS, Outage, Session, T, Values, WordIndex
 Connection = psycopg.Connection[Any]
 
 _CONNECTIONS = 8
-_TYPES = {"serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY", "int": "BIGINT", "bytes": "BYTEA"}
+_TYPES = {
+    "serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
+    "int": "BIGINT",
+    "bytes": "BYTEA",
+    "unclustered_key": "PRIMARY KEY",
+    "clustered": "",
+}
 _SET_UP_LOCK = int.from_bytes(b"ebbtide")
 # A server that has vanished without a word is noticed in about 20 seconds. The URL overrides these.
 _DEFAULTS = {
@@ -180,7 +186,7 @@ def _check_tables(session: Session, read_only: bool) -> None:
             raise StoreError("the database holds no ebbtide store")
         session.run("SELECT pg_advisory_xact_lock(?)", [_SET_UP_LOCK])
         if not session.fetch(exists):
-            for statement in (*schema.statements(**_TYPES, clustered=""), *postgres_words.SCHEMA):
+            for statement in (*schema.statements(**_TYPES), *postgres_words.SCHEMA):
                 session.run(statement)
             session.run("CREATE TABLE ebbtide_format (version INTEGER NOT NULL)")
             session.run("INSERT INTO ebbtide_format VALUES (?)", [schema.VERSION])

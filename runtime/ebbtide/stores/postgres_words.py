@@ -1,4 +1,4 @@
-"""The word index on PostgreSQL: each message's distinct stems, in rows that lie beside its conversation's.
+"""The word index on PostgreSQL: each message's distinct stems.
 
 There is no GIN index, whose lists would mix all conversations: a search reads its own conversation's rows.
 """

@@ -5,6 +5,8 @@ from ebbtide_actors.errors import StoreError
 VERSION = 1
 DOCUMENTS = {"base": 0, "settings": 1}
 
+# Messages lie in order of arrival, with an index on `id`. Clustered by `id`, each conversation in a batch
+# would split a page of its own, which makes a group commit on SQLite twice as slow.
 _TABLES = """
 CREATE TABLE ebbtide_conversations (
     key {serial},
@@ -17,7 +19,7 @@ CREATE TABLE ebbtide_conversations (
     name {bytes} NOT NULL
 );
 CREATE TABLE ebbtide_messages (
-    id {int} PRIMARY KEY,
+    id {int} {unclustered_key},
     revision {int} NOT NULL,
     size {int} NOT NULL,
     stamp {bytes} NOT NULL,

@@ -23,9 +23,11 @@ _TYPES = {
     "serial": "INTEGER PRIMARY KEY AUTOINCREMENT",
     "int": "INTEGER",
     "bytes": "BLOB",
+    "unclustered_key": "NOT NULL UNIQUE",
     "clustered": " WITHOUT ROWID",
 }
 _PARSERS: dict[str, Callable[[bytes], Any]] = {"i": int, "b": unhexlify, "j": bytes}
+_REWRITTEN_AT_ONCE, _REWRITTEN_ON_CLOSE = 8 << 20, 128 << 20  # bytes
 # Closing a descriptor drops all of this process's locks on the file, so none may be taken meanwhile.
 _CREATING = threading.Lock()
 
@@ -116,12 +118,13 @@ class SqliteMemory(_Sqlite):
 class SqliteFile(_Sqlite):
     def __init__(self, path: str, read_only: bool) -> None:
         super().__init__(None)
-        self._path = Path(os.path.realpath(path))
         self._idle: list[sqlite3.Connection] = []
         self._prober: sqlite3.Connection | None = None
         self._lending, self._probing = threading.Lock(), threading.Lock()
         self._closed, self._read_only = False, read_only
+        self._has_traces = False
         try:
+            self._path = Path(os.path.realpath(path))
             self._open()
         except BaseException as error:
             self.close()
@@ -191,16 +194,32 @@ class SqliteFile(_Sqlite):
             self._probing.release()
 
     def changed(self, key: int, revision: int | None) -> None:
-        if revision is None:  # the log still holds the pages as they were before the deletion
-            with self._writing, suppress(sqlite3.Error):
-                if self._writer:
-                    self._writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+        if revision is None:
+            self._scrub(_REWRITTEN_AT_ONCE)
+
+    def _scrub(self, largest: int) -> None:
+        """Finishes a deletion.
+
+        secure_delete zeroes a row, but not the copy that moving it between pages now and then leaves in a
+        page's unused space. Only VACUUM does, and it holds the write lock while it rewrites the whole file.
+        """
+        with self._writing, suppress(sqlite3.Error):
+            if writer := self._writer:
+                self._has_traces = True
+                size = "SELECT (page_count - freelist_count) * page_size"
+                size += " FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+                if writer.execute(size).fetchall()[0][0] <= largest:
+                    writer.execute("VACUUM")
+                    self._has_traces = False
+                writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()  # the log holds the old pages
 
     def close(self) -> None:
         with self._lending, self._probing:
             for connection in filter(None, [*self._idle, self._prober]):
                 connection.close()
             self._closed, self._idle, self._prober = True, [], None
+        if self._has_traces:
+            self._scrub(_REWRITTEN_ON_CLOSE)
         super().close()
 
 
@@ -215,6 +234,7 @@ def _configure(writer: sqlite3.Connection) -> None:
         "journal_mode = WAL",
         "synchronous = FULL",
         "secure_delete = ON",
+        "temp_store = MEMORY",
         "journal_size_limit = 8388608",
     ):
         writer.execute(f"PRAGMA {pragma}").fetchall()
