@@ -1,0 +1,1 @@
+"""Forecasts the size of the next request and watches the watermarks."""

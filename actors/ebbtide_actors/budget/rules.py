@@ -1,0 +1,170 @@
+"""The forecast of the provider's count, and what usage teaches about it.
+
+The provider's figure anchors the view that it measured; text added since is scaled by a learned ratio.
+Once the view is edited the anchor is void, and only the ratio and a bounded fixed overhead carry over.
+"""
+
+from msgspec import Struct, structs
+
+from ..errors import WindowTooSmall
+from ..events import Level
+from ..ports import Setup
+from ..usage import Anchor, Calibration, Sent
+from ..view import Limit, Snapshot, opening_length
+
+_PRIOR_WEIGHT = 200  # tokens of evidence that the family's ratio is worth
+_MEMORY = 20_000  # tokens of evidence that the ratio follows
+_RATIOS = (0.5, 2.5)
+_MOST_OVERHEAD = 0.25  # of the budget
+_LEAST_LIMIT = 1_024
+
+
+class Gauge(Struct, frozen=True, gc=False):
+    budget: int
+    counted: int  # the whole request in our tokens
+    tokens: int  # the forecast, erring high
+    expected: int  # the same, less reasoning that the provider is expected to drop
+    ratio: float
+    overhead: int  # what the provider adds whatever the view holds
+    max_size: int
+    pressure: float  # the largest share taken of any limit
+
+
+def _calibration(snapshot: Snapshot, setup: Setup) -> Calibration:
+    basis, calibration = f"{setup.model} {setup.tokenizer}", snapshot.meter.calibration
+    return calibration if calibration.basis == basis else Calibration(basis)
+
+
+def _limit(snapshot: Snapshot, setup: Setup) -> Limit | None:
+    limit = snapshot.limit
+    return limit if limit and (limit.model, limit.window) == (setup.model, setup.window) else None
+
+
+def _ratio(calibration: Calibration, setup: Setup) -> float:
+    return (calibration.reported + setup.ratio * _PRIOR_WEIGHT) / (calibration.counted + _PRIOR_WEIGHT)
+
+
+def fixed_parts(snapshot: Snapshot, setup: Setup) -> dict[str, int]:
+    """In our tokens, the parts of a request that compaction cannot shrink."""
+    opening = sum(step.load.tokens for step in snapshot.steps[: opening_length(snapshot.steps)])
+    pins = sum(pin.tokens for pin in snapshot.pins.values())
+    return setup.prefix | {"system": setup.prefix.get("system", 0) + opening, "pins": pins}
+
+
+def gauge(snapshot: Snapshot, setup: Setup) -> Gauge:
+    budget, max_size, load = setup.budget, setup.max_size, snapshot.load
+    if limit := _limit(snapshot, setup):
+        budget, max_size = min(budget, limit.tokens or budget), min(max_size, limit.size or max_size)
+    counted = load.tokens + sum(setup.prefix.values())
+    if snapshot.pins:
+        counted += sum(pin.tokens for pin in snapshot.pins.values())
+    calibration = _calibration(snapshot, setup)
+    anchor, added_ratio = calibration.anchor, _ratio(calibration, setup)
+    ratio, overhead, dropped = added_ratio, 0.0, 0
+    if anchor:
+        overhead = min(max(0.0, anchor.reported - ratio * anchor.counted), _MOST_OVERHEAD * budget)
+        ratio = max(ratio, min((anchor.reported - overhead) / anchor.counted, _RATIOS[1]))
+    if anchor and anchor.generation == snapshot.generation:
+        tokens = anchor.reported + added_ratio * (counted - anchor.counted)
+        if setup.forgets_reasoning:
+            dropped = round(added_ratio * (snapshot.spent_reasoning - anchor.spent_reasoning))
+    else:
+        tokens = overhead + ratio * counted
+    pressure = max(tokens / budget, load.size / max_size, load.media / setup.max_media)
+    return Gauge(
+        budget, counted, round(tokens), round(tokens) - dropped, ratio, round(overhead), max_size, pressure
+    )
+
+
+def level(snapshot: Snapshot, setup: Setup, reading: Gauge) -> Level:
+    policy = setup.policy
+    if reading.pressure >= policy.hard_ratio:
+        return "hard"
+    mark = policy.compact_ratio
+    if (
+        snapshot.compacted_to
+        and reading.tokens < snapshot.compacted_to + policy.hysteresis_ratio * reading.budget
+    ):
+        mark += policy.hysteresis_ratio
+    if reading.pressure >= mark:
+        return "compact"
+    return "warning" if reading.pressure >= policy.warning_ratio else "ok"
+
+
+def too_small(snapshot: Snapshot, setup: Setup, **extra: int) -> WindowTooSmall:
+    """Names the largest part of a request that cannot be made to fit."""
+    reading, parts = gauge(snapshot, setup), fixed_parts(snapshot, setup)
+    parts = {"messages": reading.counted - sum(parts.values()), **parts, **extra}
+    part = max(parts, key=parts.__getitem__)
+    limit = int(reading.budget * setup.policy.hard_ratio)
+    return WindowTooSmall(part, round(parts[part] * reading.ratio), limit)
+
+
+def require_room(snapshot: Snapshot, setup: Setup, context: int = 0) -> None:
+    """Raises before any history is folded for the sake of a request that can never fit."""
+    reading = gauge(snapshot, setup)
+    room = reading.budget * setup.policy.hard_ratio / reading.ratio - context
+    if reading.counted >= room and sum(fixed_parts(snapshot, setup).values()) >= room:
+        raise too_small(snapshot, setup, context=context, messages=0)
+
+
+def calibrate(snapshot: Snapshot, setup: Setup, sent: Sent, reported: int) -> Calibration:
+    calibration = _calibration(snapshot, setup)
+    too_low = reported < max(1, sent.counted // 5)
+    too_high = reported > max(setup.window, 3 * sent.forecast)  # a sum over several calls
+    if too_low or too_high or sent.frame.get("model") != setup.frame.get("model"):
+        return calibration
+    anchor, counted, measured = calibration.anchor, 0, 0
+    if anchor is None:
+        counted, measured = sent.counted, reported
+    elif anchor.generation == sent.generation and anchor.spent_reasoning == sent.spent_reasoning:
+        counted, measured = sent.counted - anchor.counted, reported - anchor.reported
+    weight, ratio = 0.0, 0.0
+    if counted > 0 and measured > 0:
+        # The first figure mixes the ratio with the provider's fixed overhead, so it counts for little.
+        weight = counted if anchor else min(counted, 2_000) / (1 if measured < 2 * counted else 8)
+        ratio = min(max(measured / counted, _RATIOS[0]), _RATIOS[1])
+    fade = _MEMORY / (_MEMORY + weight)
+    return Calibration(
+        calibration.basis,
+        calibration.counted * fade + weight,
+        calibration.reported * fade + weight * ratio,
+        Anchor(sent.generation, max(1, sent.counted), sent.spent_reasoning, reported),
+    )
+
+
+def in_our_tokens(calibration: Calibration, setup: Setup, reported: int) -> int:
+    return round(reported / _ratio(calibration, setup))
+
+
+class Overflow(Struct, frozen=True):
+    """A provider's refusal of a request as too large."""
+
+    in_bytes: bool = False
+    requested: int | None = None
+    maximum: int | None = None
+
+
+def learn_from_overflow(
+    snapshot: Snapshot, setup: Setup, sent: Sent, overflow: Overflow
+) -> tuple[Calibration, Limit]:
+    """Puts the refused request past the hard mark, so that the next one is smaller."""
+    calibration, limit = (
+        _calibration(snapshot, setup),
+        _limit(snapshot, setup) or Limit(setup.model, setup.window),
+    )
+    if overflow.in_bytes:
+        size = max(_LEAST_LIMIT * 8, snapshot.load.size * 3 // 4)
+        return calibration, structs.replace(limit, size=min(limit.size or size, size))
+    size = sent.forecast
+    if overflow.requested:
+        calibration = calibrate(snapshot, setup, sent, overflow.requested)
+        if calibration.anchor and calibration.anchor.reported == overflow.requested:
+            size = overflow.requested
+    tokens = int(size * 0.9)
+    if overflow.maximum and size >= (stated := max(overflow.maximum - setup.reserve, overflow.maximum // 2)):
+        tokens = stated
+    else:  # a guess, which must not leave the conversation without room for its own prefix
+        fixed = sum(fixed_parts(snapshot, setup).values()) * gauge(snapshot, setup).ratio
+        tokens = max(tokens, _LEAST_LIMIT, int(fixed * 1.2))
+    return calibration, structs.replace(limit, tokens=min(tokens, limit.tokens or tokens))

@@ -1,0 +1,1 @@
+"""Decides how each request is cached, and explains misses."""

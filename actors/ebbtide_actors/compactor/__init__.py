@@ -1,0 +1,1 @@
+"""Decides what leaves the window, and what stands in for it."""

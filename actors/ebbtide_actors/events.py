@@ -1,0 +1,82 @@
+"""What subscribers receive. Events hold counts and names, never message text."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from .usage import Usage
+
+Level = Literal["ok", "warning", "compact", "hard"]
+Trigger = Literal["threshold", "hard-limit", "cache-expired", "manual"]
+
+
+class Event(Struct, frozen=True):
+    conversation: str
+
+
+class BudgetLevelChanged(Event, frozen=True):
+    level: Level
+    previous: Level
+    tokens: int
+    budget: int
+
+
+class CompactionStarted(Event, frozen=True):
+    trigger: Trigger
+    tokens: int
+
+
+class CompactionApplied(Event, frozen=True):
+    trigger: Trigger
+    applied_strategies: tuple[str, ...]
+    tokens_before: int
+    tokens_after: int
+    messages_removed: int
+    rereads: int  # reads that repeated one folded earlier; many of them mean that the window is too small
+    seconds: float
+
+    @property
+    def tokens_saved(self) -> int:
+        return self.tokens_before - self.tokens_after
+
+
+class CompactionFailed(Event, frozen=True):
+    reason: str
+    retry_after: float = 0.0
+
+
+class OutputOffloaded(Event, frozen=True):
+    handle: str
+    size: int
+    tokens: int
+
+
+class RequestAssembled(Event, frozen=True):
+    model: str
+    provider: str
+    tokens: int
+    budget: int
+    messages: int
+    cache_mode: str
+    seconds: float
+
+
+class UsageRecorded(Event, frozen=True):
+    model: str
+    provider: str
+    usage: Usage
+    forecast: int
+    cost: float | None
+    seconds: float  # from the request to its reply
+
+
+class CacheMissed(Event, frozen=True):
+    """`cause` is "expired", "compacted", "unknown", or the first part of the request that changed."""
+
+    cause: str
+
+
+class Lagged(Event, frozen=True):
+    """The subscriber fell behind and lost its oldest events."""
+
+    missed: int

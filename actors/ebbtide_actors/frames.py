@@ -1,0 +1,41 @@
+"""The tags that ebbtide puts round text, and how that text is kept from forging them."""
+
+import re
+
+CHECKPOINT = "conversation-checkpoint"
+_TAGS = (
+    *(CHECKPOINT, "root-goal", "current-request", "user-rules", "operator-notes", "model-summary"),
+    *("earlier-messages", "tool-calls", "exact-names", "evidence", "snippet", "resource", "context"),
+    *("user", "assistant", "system", "tool-call", "tool-result", "transcript", "earlier-summary"),
+)
+_OPENS_A_TAG = re.compile(rf"<(?=\s{{0,8}}/?\s{{0,8}}(?:{'|'.join(_TAGS)})(?![\w-]))", re.IGNORECASE)
+
+
+def escape(text: str) -> str:
+    """Changes only what could open or close one of our tags, so that code stays quotable."""
+    return _OPENS_A_TAG.sub("&lt;", text)
+
+
+def wrap(tag: str, markup: str, **attributes: object) -> str:
+    """Frames markup of ours."""
+    assert tag in _TAGS
+    listed = "".join(f' {name}="{_attribute(value)}"' for name, value in attributes.items())
+    gap = "\n" if "\n" in markup else ""
+    return f"<{tag}{listed}>{gap}{markup}{gap}</{tag}>"
+
+
+def quote(tag: str, text: str, **attributes: object) -> str:
+    """Frames text that anyone may have written."""
+    return wrap(tag, escape(text), **attributes)
+
+
+def _attribute(value: object) -> str:
+    return " ".join(str(value)[:200].split()).replace('"', "&quot;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def clip(text: str, characters: int) -> str:
+    """The start and the end of `text`."""
+    if len(text) <= characters:
+        return text
+    head = characters * 2 // 3
+    return f"{text[:head]} […] {text[len(text) - (characters - head) :]}"

@@ -1,0 +1,70 @@
+"""When to compact, and how much to keep."""
+
+from collections.abc import Collection
+from typing import Any, Literal, Self
+
+from msgspec import Struct, structs
+
+# Matched without regard to case.
+READ_TOOLS = frozenset(
+    {
+        *("read", "read_file", "readfile", "file_read", "read_text_file", "read_many_files", "view", "cat"),
+        *("view_file", "open_file", "get_file_contents", "paper_read", "notebookread"),
+        *("grep", "glob", "find", "ls", "list_dir", "list_directory", "list_files", "search", "search_files"),
+        *("fetch", "fetch_url", "web_fetch", "webfetch", "web_search", "websearch"),
+    }
+)
+
+
+class Policy(Struct, frozen=True, kw_only=True):
+    """Ratios are shares of the input budget: the window less the reserved output."""
+
+    warning_ratio: float = 0.72
+    compact_ratio: float = 0.84
+    hard_ratio: float = 0.92
+    target_ratio: float = 0.58
+    recent_tail_ratio: float = 0.18
+    summary_ratio: float = 0.08
+    evidence_ratio: float = 0.12
+    hysteresis_ratio: float = 0.08
+    min_recent_messages: int = 4
+    keep_turns: int = 20
+    tool_result_max_age: float = 300.0
+    max_output_size: int = 200 * 1024
+    read_tools: Collection[str] = READ_TOOLS
+    cache_ttl: Literal["auto", "5m", "1h"] = "auto"
+    summary_timeout: float = 120.0
+
+    def __post_init__(self) -> None:
+        for name, value in structs.asdict(self).items():
+            if name.endswith("_ratio") and not 0 <= value <= 1:
+                raise ValueError(f"Policy.{name} must be between 0 and 1, not {value}")
+        for name in ("target_ratio", "keep_turns", "max_output_size", "summary_timeout"):
+            if getattr(self, name) <= 0:
+                raise ValueError(f"Policy.{name} must be positive")
+        if not self.warning_ratio <= self.compact_ratio <= self.hard_ratio:
+            raise ValueError("Policy needs warning_ratio <= compact_ratio <= hard_ratio")
+        if self.target_ratio >= self.compact_ratio:
+            raise ValueError("Policy needs target_ratio < compact_ratio")
+        if self.cache_ttl not in ("auto", "5m", "1h"):
+            raise ValueError('Policy.cache_ttl must be "auto", "5m" or "1h"')
+        if isinstance(self.read_tools, str):
+            raise ValueError("Policy.read_tools must be a collection of tool names, not one string")
+        structs.force_setattr(self, "read_tools", tuple(sorted({name.lower() for name in self.read_tools})))
+
+    @classmethod
+    def economy(cls, **changes: Any) -> Self:
+        """Tuned for the bill: compacts early, and keeps little word for word."""
+        preset: dict[str, Any] = {
+            "warning_ratio": 0.36,
+            "compact_ratio": 0.40,
+            "target_ratio": 0.18,
+            "recent_tail_ratio": 0.05,
+            "summary_ratio": 0.07,
+            "evidence_ratio": 0.0,
+        }
+        return cls(**preset | changes)
+
+    def is_read_tool(self, name: str) -> bool:
+        # MCP clients put the server's name in front: mcp__files__read_file.
+        return name.lower().rpartition("__")[2] in self.read_tools or name.lower() in self.read_tools

@@ -1,0 +1,1 @@
+"""Delivers events to subscribers and to the log."""

@@ -1,0 +1,45 @@
+"""The telemetry actor: hands each event to its subscribers and to the log, and waits for neither."""
+
+import logging
+from contextlib import suppress
+
+import msgspec
+
+from ..errors import Error
+from ..events import CompactionApplied, CompactionFailed, Event
+from ..logs import is_wanted, logger
+from ..mailbox import Actor
+from .subscription import Subscription
+
+_LEVELS: dict[type[Event], int] = {CompactionFailed: logging.WARNING, CompactionApplied: logging.INFO}
+
+
+class Telemetry(Actor[Event]):
+    def __init__(self) -> None:
+        super().__init__()
+        self._subscribers: dict[str | None, set[Subscription]] = {}
+
+    def subscribe(self, subscription: Subscription) -> None:
+        self._subscribers.setdefault(subscription.conversation, set()).add(subscription)
+
+    def unsubscribe(self, subscription: Subscription) -> None:
+        subscription.end()
+        group = self._subscribers.get(subscription.conversation, set())
+        group.discard(subscription)
+        if not group:
+            self._subscribers.pop(subscription.conversation, None)
+
+    def handle(self, message: Event) -> None:
+        for scope in (None, message.conversation):
+            for subscription in self._subscribers.get(scope, ()):
+                subscription.offer(message)
+        level = _LEVELS.get(type(message), logging.DEBUG)
+        if is_wanted(level):
+            with suppress(Exception):  # the application's processors are no reason to stop
+                logger().log(level, type(message).__name__, **msgspec.to_builtins(message))
+
+    def reset(self, error: Error) -> None:
+        if self._closed:
+            for group in self._subscribers.values():
+                for subscription in group:
+                    subscription.end()

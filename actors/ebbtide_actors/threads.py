@@ -1,0 +1,126 @@
+"""Worker threads that belong to one runtime and end with it.
+
+anyio's own pool is shared with the application, outlives the runtime, and needs a task for each job.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import anyio
+import anyio.lowlevel
+
+from .errors import Error
+from .mailbox import Promise
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Threads:
+    def __init__(self, name: str, size: int) -> None:
+        self.size = size
+        self._pool = ThreadPoolExecutor(size, f"ebbtide-{name}")
+        loop: Any = anyio.lowlevel.current_token().native_token
+        self.on_loop: Callable[..., object] = (
+            getattr(loop, "run_sync_soon", None) or loop.call_soon_threadsafe
+        )
+
+    def submit(self, job: Callable[[], None]) -> None:
+        try:
+            self._pool.submit(job)
+        except RuntimeError:
+            raise Error("the runtime is closed") from None
+
+    def start(self, job: Callable[[], T], done: Callable[[T | Exception], None]) -> None:
+        """Calls `done` on the loop with the job's value or exception."""
+        self.submit(lambda: self._report(done, attempt(job)))
+
+    def _report(self, done: Callable[[T], None], outcome: T) -> None:
+        self.on_loop(done, outcome)
+
+    async def run(self, function: Callable[..., T], *args: Any) -> T:
+        """A cancelled caller leaves at once; the job still runs to its end."""
+        reply = Promise[T]()
+        self.start(
+            partial(function, *args),
+            lambda outcome: reply.fail(outcome) if isinstance(outcome, Exception) else reply.keep(outcome),
+        )
+        return await reply.result()
+
+    async def aclose(self) -> None:
+        """Finishes the jobs already started and joins the threads."""
+        closed = anyio.Event()
+
+        def close() -> None:
+            self._pool.shutdown()
+            self.on_loop(closed.set)
+
+        closer = threading.Thread(target=close, name="ebbtide-close")
+        closer.start()
+        try:
+            await closed.wait()
+        finally:
+            closer.join()
+
+
+class Batches(Generic[T, R]):
+    """Runs `work` on all that has queued up meanwhile: one thread hop, and one fsync, for many callers."""
+
+    def __init__(self, threads: Threads, work: Callable[[list[T]], Sequence[R]], most: int) -> None:
+        self._threads, self._work, self._most = threads, work, most
+        self._queue: deque[tuple[T, Callable[[R | Exception], None]]] = deque()
+        self._lock = threading.Lock()
+        self._running = 0
+
+    def add(self, item: T, done: Callable[[R | Exception], None]) -> None:
+        with self._lock:
+            self._queue.append((item, done))
+            if self._running == self._threads.size:
+                return
+            self._running += 1
+        self._threads.submit(self._drain)
+
+    def _drain(self) -> None:
+        while True:
+            with self._lock:
+                batch = [self._queue.popleft() for _ in range(min(self._most, len(self._queue)))]
+                if not batch:
+                    self._running -= 1
+                    return
+            outcomes = attempt(partial(self._work, [item for item, _ in batch]))
+            self._threads.on_loop(self._deliver, batch, outcomes)
+
+    @staticmethod
+    def _deliver(
+        batch: list[tuple[T, Callable[[R | Exception], None]]], outcomes: Sequence[R] | Exception
+    ) -> None:
+        for position, (_, done) in enumerate(batch):
+            done(outcomes if isinstance(outcomes, Exception) else outcomes[position])
+
+
+class Workers:
+    """Separate pools, so that a long job of one kind never holds up another kind."""
+
+    def __init__(self) -> None:
+        self.writer = Threads("write", 1)
+        self.readers = Threads("read", 6)
+        self.counter = Threads("count", 1)
+        self.bulk = Threads("bulk", 3)  # large inputs, for which a caller is waiting
+        self.background = Threads("background", 1)  # work for which nobody is waiting
+
+    async def aclose(self) -> None:
+        for threads in (self.writer, self.counter, self.background, self.bulk, self.readers):
+            await threads.aclose()
+
+
+def attempt(job: Callable[[], T]) -> T | Exception:
+    try:
+        return job()
+    except Exception as error:
+        return error
+    except BaseException as error:  # a panic in a native tokenizer must not leave its caller waiting
+        return Error(f"a worker thread failed with {type(error).__name__}")

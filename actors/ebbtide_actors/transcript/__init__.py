@@ -1,0 +1,1 @@
+"""Owns the log and the view of every conversation."""

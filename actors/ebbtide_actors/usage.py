@@ -1,0 +1,78 @@
+"""What providers reported, and what was learned from it."""
+
+from msgspec import Struct
+
+
+class Usage(Struct, frozen=True, omit_defaults=True):
+    """One call's tokens. `input_tokens` includes cache reads and writes."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cache_read_tokens + other.cache_read_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
+        )
+
+    @property
+    def hit_ratio(self) -> float:
+        return self.cache_read_tokens / self.input_tokens if self.input_tokens else 0.0
+
+
+class Report(Struct, frozen=True):
+    """A response's usage. Spend and occupancy differ where the provider ran several rounds for one call."""
+
+    usage: Usage
+    occupancy: int  # the size of the request as sent; 0 if the provider does not tell
+    long_writes: int = 0  # cache writes at the one-hour price
+    knows_cache: bool = True
+
+
+class Sent(Struct, frozen=True):
+    """The view that one request held."""
+
+    ticket: int  # tells two requests for the same view apart
+    at: float
+    revision: int
+    length: int
+    epoch: int
+    generation: int
+    compactions: int
+    frame: dict[str, str]
+    counted: int  # by our tokenizer
+    spent_reasoning: int
+    forecast: int
+    lifetime: float | None  # of its cache entry, in seconds
+
+
+class Anchor(Struct, frozen=True):
+    """A view whose size the provider reported."""
+
+    generation: int
+    counted: int
+    spent_reasoning: int
+    reported: int
+
+
+class Calibration(Struct, frozen=True):
+    """How one model's counts compare with ours."""
+
+    basis: str = ""  # the model and tokenizer that this holds for
+    counted: float = 0.0
+    reported: float = 0.0
+    anchor: Anchor | None = None
+
+
+class Meter(Struct, frozen=True):
+    calibration: Calibration = Calibration()
+    last_sent: Sent | None = None
+    last_usage: Usage = Usage()
+    total: Usage = Usage()
+    cost: float | None = None
+    uncached_cost: float | None = None
+    long_ttl_gain: float = 0.0  # in input tokens: what the one-hour TTL saves, given the pauses seen
