@@ -1,0 +1,106 @@
+"""Anthropic's stream events and usage."""
+
+from typing import Any
+
+import msgspec
+
+from ebbtide_actors.message import Json
+from ebbtide_actors.usage import Report, Usage
+
+from ..intake import plain
+from .base import Accumulator
+from .reading import fields, figure
+
+_PIECES = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
+
+
+def _usage(counts: Any) -> Usage:
+    read, written = figure(counts, "cache_read_input_tokens"), figure(counts, "cache_creation_input_tokens")
+    return Usage(
+        figure(counts, "input_tokens") + read + written, figure(counts, "output_tokens"), read, written
+    )
+
+
+def read_usage(counts: Any) -> Report | None:
+    if not isinstance(counts, dict):
+        return None
+    usage = _usage(counts)
+    occupancy = usage.input_tokens
+    iterations = [item for item in counts.get("iterations") or () if isinstance(item, dict)]
+    server_tools = counts.get("server_tool_use")
+    if iterations:
+        occupancy = _usage(iterations[0]).input_tokens if iterations[0].get("type") == "message" else 0
+    elif isinstance(server_tools, dict) and any(server_tools.values()):
+        occupancy = 0  # a sum over the server's rounds
+    long_writes = figure(counts, "cache_creation", "ephemeral_1h_input_tokens")
+    return Report(usage, occupancy, long_writes, counts.get("cache_read_input_tokens") is not None)
+
+
+class AnthropicAccumulator(Accumulator):
+    def __init__(self) -> None:
+        self._message: Json = {}
+        self._blocks: dict[int, Json] = {}
+        self._pieces: dict[int, list[str]] = {}
+        self._stopped = False
+
+    def feed(self, event: Any) -> None:
+        found = fields(event)
+        kind = found.get("type")
+        if kind == "content_block_delta":
+            delta = fields(found["delta"])
+            if key := _PIECES.get(delta["type"]):
+                self._pieces[found["index"]].append(delta[key])
+            else:
+                self._amend(self._blocks[found["index"]], plain(found["delta"], "event"))
+        elif kind == "content_block_start":
+            self._blocks[found["index"]] = plain(found["content_block"], "event")
+            self._pieces[found["index"]] = []
+        elif kind == "content_block_stop":
+            if found.get("incomplete"):
+                del self._blocks[found["index"]]
+        elif kind == "message_start":
+            self._message = plain(found["message"], "event")
+        elif kind == "message_delta":
+            self._message |= plain(found.get("delta") or {}, "event")
+            later = {
+                key: value
+                for key, value in plain(found.get("usage") or {}, "event").items()
+                if value is not None
+            }
+            self._message["usage"] = (self._message.get("usage") or {}) | later
+        elif kind == "message_stop":
+            self._stopped = True
+        elif kind == "error":
+            self.error = plain(event, "event")
+
+    @staticmethod
+    def _amend(block: Json, delta: Json) -> None:
+        if delta.pop("type") == "citations_delta":
+            block["citations"] = [*(block.get("citations") or ()), delta["citation"]]
+        else:
+            block |= delta
+
+    def whole(self) -> Json | None:
+        if not self._stopped:
+            return None
+        content = list(self._message.get("content") or ())
+        for index, block in self._blocks.items():
+            joined = "".join(self._pieces[index])
+            if block["type"] in ("text", "thinking"):
+                block = block | {block["type"]: (block.get(block["type"]) or "") + joined}
+            elif joined:
+                try:
+                    block = block | {"input": msgspec.json.decode(plain(joined, "event"))}
+                except msgspec.DecodeError:  # cut off by the output limit: running half a call would be worse
+                    continue
+            content.append(block)
+        return self._message | {"content": content}
+
+    def text(self) -> str:
+        texts = (
+            (block, self._pieces[index]) for index, block in self._blocks.items() if block["type"] == "text"
+        )
+        return "".join((block.get("text") or "") + "".join(pieces) for block, pieces in texts)
+
+    def usage(self) -> Report | None:
+        return read_usage(self._message.get("usage"))

@@ -1,0 +1,167 @@
+"""What a wire format provides. Formats know shapes; the order of a request is decided in `rendering`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal
+
+from msgspec import Struct
+
+from ebbtide_actors.cache_planner.rules import CachePlan
+from ebbtide_actors.message import Call, Json, Message, Role
+from ebbtide_actors.usage import Report, Usage
+
+from ..providers import Traits
+
+INTERRUPTED = "interrupted"
+MARKERS = ("cache_control", "prompt_cache_breakpoint")
+
+
+class Response(Struct, frozen=True):
+    messages: list[Json]
+    stop_reason: str | None
+    report: Report | None
+    ending: Literal["whole", "cut", "paused"] = "whole"  # paused: the model expects its reply sent back
+
+
+class Answered(Struct, frozen=True):
+    """One result to render: `block` as it came, unless `text` stands in for its content."""
+
+    position: int
+    call: Call
+    wire_id: str
+    block: Json | None
+    text: str | None
+
+
+class Parts(Struct, frozen=True, kw_only=True):
+    """What goes into one request. `messages` is the format's to change; its items are not."""
+
+    model: str
+    system: Any
+    tools: list[Json]
+    options: Json
+    messages: list[Json]
+    opening: int  # how many of the messages never change
+    stream: bool
+    cache: CachePlan
+    traits: Traits
+
+
+class Accumulator(ABC):
+    """Builds a response from stream events. `feed` is on the path of every token."""
+
+    error: Any = None
+
+    @abstractmethod
+    def feed(self, event: Any) -> None: ...
+
+    @abstractmethod
+    def whole(self) -> Json | None:
+        """The response, if its terminal event came."""
+
+    @abstractmethod
+    def text(self) -> str:
+        """The visible text so far."""
+
+    def usage(self) -> Report | None:
+        """What is known of usage in a stream that was cut."""
+        return None
+
+
+class Format(ABC):
+    name: ClassVar[str]
+    messages_key: ClassVar[str] = "messages"
+    output_keys: ClassVar[tuple[str, ...]]  # options that limit the output, the preferred one first
+    owned_keys: ClassVar[tuple[str, ...]]  # options that ebbtide must fill itself
+    cache_keys: ClassVar[tuple[str, ...]]  # options whose change costs the cached messages
+    shaping_keys: ClassVar[tuple[str, ...]]  # options that would keep a summary from being free text
+    user_first: ClassVar[bool] = False  # and no system messages in front
+    call_id_pattern: ClassVar[str] = r"[\s\S]+"
+
+    @abstractmethod
+    def parse(self, message: Json) -> Message:
+        """Raises `Malformed`."""
+
+    @abstractmethod
+    def text_message(self, role: Role, text: str) -> Json: ...
+
+    @abstractmethod
+    def result_message(self, call: Call, content: Any, is_error: bool) -> Json: ...
+
+    @abstractmethod
+    def tool(self, name: str, description: str, parameters: Json) -> Json: ...
+
+    @abstractmethod
+    def show_reply(
+        self, messages: Sequence[Message], ids: Sequence[str], stripped: bool, traits: Traits
+    ) -> list[Json]:
+        """One reply as the provider takes it back, with `ids` on its calls."""
+
+    @abstractmethod
+    def show_results(self, answers: Sequence[Answered]) -> list[Json]: ...
+
+    @abstractmethod
+    def params(self, parts: Parts) -> Json: ...
+
+    @abstractmethod
+    def read_response(self, response: Json) -> Response: ...
+
+    @abstractmethod
+    def response(self, messages: Sequence[Json], usage: Usage | None, model: str) -> Json:
+        """The response that would carry these messages; for replays."""
+
+    @abstractmethod
+    def accumulator(self) -> Accumulator: ...
+
+    def show(self, message: Json) -> Json:
+        """A user or system message as the provider takes it."""
+        return message
+
+    def can_show(self, answer: Answered) -> bool:
+        return True
+
+    def join(self, results: Json, rest: Json) -> Json:
+        """Puts a message that held both results and other content together again."""
+        raise NotImplementedError
+
+    def opens_itself(self, message: Json) -> bool:
+        """Whether an assistant message may come first although `user_first` holds."""
+        return False
+
+    def tool_names(self, tool: Json) -> list[str]:
+        inner = tool.get("function") or tool.get("custom") or tool
+        return [str(inner.get("name") or tool.get("type") or "")] if isinstance(inner, dict) else [""]
+
+    def ordered_tool(self, tool: Json) -> Json:
+        """For formats in which one tool holds several functions."""
+        return tool
+
+    def reply_text(self, message: Message) -> str:
+        """The text as it was streamed: blocks split by citations run on."""
+        content = message.wire.get("content", message.wire.get("parts"))
+        if not isinstance(content, list) or len(content) < 2:
+            return message.text
+        return "".join(str(block.get("text") or "") for block in content if not block.get("thought"))
+
+    def flat_options(self, options: Json) -> Json:
+        return options
+
+    def summary_options(self, options: Json, max_tokens: int) -> Json:
+        key = next((key for key in self.output_keys if key in options), self.output_keys[0])
+        kept = {name: value for name, value in options.items() if name not in self.shaping_keys}
+        if kept.get("tool_choice") not in (None, "auto", "none", {"type": "auto"}, {"type": "none"}):
+            del kept["tool_choice"]
+        return kept | {key: max_tokens}
+
+
+def drop_markers(item: Any) -> None:
+    """Removes the caller's cache markers from a message, tool or block of ours. Arguments are not touched."""
+    if isinstance(item, list):
+        for element in item:
+            drop_markers(element)
+    elif isinstance(item, dict):
+        for marker in MARKERS:
+            item.pop(marker, None)
+        for key in ("content", "output", "tool_calls"):
+            if isinstance(item.get(key), list):
+                drop_markers(item[key])

@@ -1,0 +1,279 @@
+"""Gemini's generateContent. The API and its SDK take both camelCase and snake_case, so this reads both."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from ebbtide_actors.message import Call, Json, Message, Role
+from ebbtide_actors.usage import Report, Usage
+
+from ..intake import Malformed, plain
+from ..providers import Traits
+from .base import Accumulator, Answered, Format, Parts, Response
+from .reading import Content, as_json, each, fields, figure, need, need_name, need_role, refuse_error, within
+
+_ROLES: dict[str, Role] = {"user": "user", "model": "assistant"}
+_CALL, _RESPONSE = ("functionCall", "function_call"), ("functionResponse", "function_response")
+_SIGNATURE = ("thoughtSignature", "thought_signature")
+_MEDIA = ("inlineData", "inline_data", "fileData", "file_data")
+_DECLARATIONS = ("functionDeclarations", "function_declarations")
+_STAND_IN_SIGNATURE = "skip_thought_signature_validator"
+
+
+def _key(item: Json, spellings: tuple[str, ...]) -> str | None:
+    for key in spellings:
+        if item.get(key) is not None:
+            return key
+    return None
+
+
+def _snake(item: Any) -> Json:
+    """An object's own keys in snake_case."""
+    pairs = item.items() if isinstance(item, dict) else ()
+    return {re.sub("(?<=[a-z])([A-Z])", r"_\1", key).lower(): value for key, value in pairs}
+
+
+def _read_part(content: Content, part: Json) -> None:
+    if signature := _key(part, _SIGNATURE):
+        content.add_thought("", part[signature])
+    if key := _key(part, _CALL):
+        within(part, key, lambda call: _read_call(content, call))
+    elif key := _key(part, _RESPONSE):
+        within(part, key, lambda response: _read_result(content, part, response))
+    elif part.get("text") is not None:
+        (content.add_thought if part.get("thought") else content.texts.append)(need(part, "text", str))
+    elif key := _key(part, _MEDIA):
+        blob = _snake(need(part, key, dict))
+        content.add_media(str(blob.get("mime_type")), blob.get("data"), _snake(part).get("media_resolution"))
+    elif unknown := {
+        key: value for key, value in part.items() if key not in _SIGNATURE and value is not None
+    }:
+        content.add_unknown(unknown)
+
+
+def _read_call(content: Content, call: Json) -> None:
+    arguments = as_json(need(call, "args", dict) if call.get("args") is not None else {})
+    identity = need_name(call, "id") if call.get("id") else ""
+    content.calls.append(Call(identity, need_name(call, "name"), arguments, anonymous=not identity))
+
+
+def _read_result(content: Content, part: Json, response: Json) -> None:
+    inner, body = Content(), need(response, "response", dict) if response.get("response") is not None else {}
+    values = list(body.values())
+    inner.texts.append(values[0] if len(values) == 1 and isinstance(values[0], str) else as_json(body))
+    if response.get("parts"):
+        each(response, "parts", lambda attached: _read_part(inner, attached))
+    identity = need_name(response, "id") if response.get("id") else ""
+    content.results.append(
+        inner.result(identity, part, bool(body.get("error")), name=need_name(response, "name"))
+    )
+
+
+def _read_usage(metadata: Any) -> Report | None:
+    if not (counts := _snake(metadata)):
+        return None
+    prompt, by_tools = figure(counts, "prompt_token_count"), figure(counts, "tool_use_prompt_token_count")
+    output = figure(counts, "candidates_token_count") + figure(counts, "thoughts_token_count")
+    read = figure(counts, "cached_content_token_count")
+    occupancy = figure(counts, "initial_prompt_token_count") or prompt
+    return Report(Usage(max(prompt + by_tools, read), output, read), occupancy)
+
+
+class Gemini(Format):
+    name = "gemini"
+    messages_key = "contents"
+    output_keys = ("max_output_tokens",)
+    owned_keys = ("model", "contents", "system_instruction", "tools")
+    cache_keys = ("tool_config",)
+    shaping_keys = (
+        "response_mime_type",
+        "response_schema",
+        "response_json_schema",
+        "stop_sequences",
+        "tool_config",
+    )
+    user_first = True
+
+    def parse(self, message: Json) -> Message:
+        role, content = need_role(message, _ROLES) if "role" in message else "user", Content()
+        each(message, "parts", lambda part: _read_part(content, part))
+        if role == "user" and not message["parts"]:
+            raise Malformed(".parts", "must not be empty")
+        if (content.calls and role != "assistant") or (content.results and role != "user"):
+            raise Malformed(
+                ".parts", "functionCall belongs in a model message, and functionResponse in a user message"
+            )
+        rest: Json | None = message
+        if content.results:
+            others = [part for part in message["parts"] if not _key(part, _RESPONSE)]
+            rest = message | {"parts": others} if others else None
+        return content.message(role, message, rest, joins=True)
+
+    def text_message(self, role: Role, text: str) -> Json:
+        return {"role": "model" if role == "assistant" else "user", "parts": [{"text": text}]}
+
+    def result_message(self, call: Call, content: Any, is_error: bool) -> Json:
+        body = (
+            {"error": content} if is_error else content if isinstance(content, dict) else {"output": content}
+        )
+        return {
+            "role": "user",
+            "parts": [{"functionResponse": {"id": call.id, "name": call.name, "response": body}}],
+        }
+
+    def tool(self, name: str, description: str, parameters: Json) -> Json:
+        return {
+            "functionDeclarations": [
+                {"name": name, "description": description, "parametersJsonSchema": parameters}
+            ]
+        }
+
+    def tool_names(self, tool: Json) -> list[str]:
+        key = _key(tool, _DECLARATIONS)
+        return [str(item.get("name")) for item in tool[key]] if key else [next(iter(tool), "")]
+
+    def ordered_tool(self, tool: Json) -> Json:
+        key = _key(tool, _DECLARATIONS)
+        return tool | {key: sorted(tool[key], key=lambda item: str(item.get("name")))} if key else tool
+
+    def show(self, message: Json) -> Json:
+        parts = [part for part in message["parts"] if part != {"text": ""}]
+        return {"role": "user", **message, "parts": parts or [{"text": "(empty)"}]}
+
+    def show_reply(
+        self, messages: Sequence[Message], ids: Sequence[str], stripped: bool, traits: Traits
+    ) -> list[Json]:
+        unused, parts = iter(ids), list[Json]()
+        signs = traits.signs_calls and not stripped
+        for part in (part for message in messages for part in message.wire["parts"]):
+            if stripped:
+                part = {} if part.get("thought") else {k: v for k, v in part.items() if k not in _SIGNATURE}
+            if key := _key(part, _CALL):
+                wire_id = next(unused)
+                part = part | {key: part[key] | {"id": wire_id}} if part[key].get("id") else part
+                if signs and not _key(part, _SIGNATURE):  # a call that another model made
+                    part = part | {_SIGNATURE[0]: _STAND_IN_SIGNATURE}
+                signs = False
+            if part not in ({}, {"text": ""}):
+                parts.append(part)
+        return [messages[0].wire | {"parts": parts}] if parts else []
+
+    def show_results(self, answers: Sequence[Answered]) -> list[Json]:
+        parts = []
+        # Without ids, only the order pairs results with calls.
+        by_order = any(answer.call.anonymous for answer in answers)
+        for answer in sorted(answers, key=lambda item: item.position) if by_order else answers:
+            part = answer.block or {_RESPONSE[0]: {}}
+            key = _key(part, _RESPONSE) or _RESPONSE[0]
+            response = part[key] | {"id": answer.wire_id, "name": answer.call.name}
+            if answer.call.anonymous:
+                del response["id"]
+            if answer.text is not None:
+                response.pop("parts", None)
+                response["response"] = {"output": answer.text}
+            parts.append(part | {key: response})
+        return [{"role": "user", "parts": parts}]
+
+    def join(self, results: Json, rest: Json) -> Json:
+        return results | {"parts": results["parts"] + rest["parts"]}
+
+    def flat_options(self, options: Json) -> Json:
+        flat = _snake(options)
+        for nested in ("generation_config", "config"):
+            flat |= _snake(flat.pop(nested, None))
+        return flat
+
+    def params(self, parts: Parts) -> Json:
+        config = dict(parts.options)
+        if parts.system:
+            system = parts.system
+            config["system_instruction"] = {"parts": system} if isinstance(system, list) else system
+        if parts.tools:
+            config["tools"] = list(parts.tools)
+        return {"model": parts.model, "contents": parts.messages, "config": config}
+
+    def read_response(self, response: Json) -> Response:
+        refuse_error(response)
+        found = _snake(response)
+        report, blocked = (
+            _read_usage(found.get("usage_metadata")),
+            _snake(found.get("prompt_feedback")).get("block_reason"),
+        )
+        if blocked:
+            return Response([], blocked, report, "cut")
+        candidate = _snake(next(iter(need(found, "candidates", list)), None))
+        content, stop = candidate.get("content"), candidate.get("finish_reason")
+        messages = [content | {"role": "model"}] if isinstance(content, dict) and content.get("parts") else []
+        return Response(messages, stop, report, "whole" if stop in ("STOP", None) else "cut")
+
+    def response(self, messages: Sequence[Json], usage: Usage | None, model: str) -> Json:
+        content = messages[0] | {"parts": [part for message in messages for part in message["parts"]]}
+        counts = usage and {
+            "promptTokenCount": usage.input_tokens,
+            "candidatesTokenCount": usage.output_tokens,
+            "cachedContentTokenCount": usage.cache_read_tokens,
+        }
+        return {
+            "candidates": [{"content": content, "finishReason": "STOP"}],
+            "usageMetadata": counts,
+            "modelVersion": model,
+        }
+
+    def accumulator(self) -> Accumulator:
+        return GeminiAccumulator()
+
+
+class GeminiAccumulator(Accumulator):
+    def __init__(self) -> None:
+        self._parts: list[tuple[Json, list[str]]] = []  # each with the text that goes on from it
+        self._usages: list[Any] = []
+        self._finish: Any = None
+        self._feedback: Any = None
+
+    def feed(self, event: Any) -> None:
+        chunk = fields(event)
+        if usage := chunk.get("usageMetadata") or chunk.get("usage_metadata"):
+            self._usages.append(usage)
+        if not (candidates := chunk.get("candidates")):
+            self._feedback = chunk.get("promptFeedback") or chunk.get("prompt_feedback") or self._feedback
+            self.error = plain(chunk, "event") if chunk.get("error") else self.error
+            return
+        candidate = fields(candidates[0])
+        self._finish = candidate.get("finishReason") or candidate.get("finish_reason") or self._finish
+        for part in fields(candidate.get("content") or {}).get("parts") or ():
+            found = fields(part)
+            text, last = found.get("text"), self._parts[-1] if self._parts else None
+            signed = found.get(_SIGNATURE[0]) or found.get(_SIGNATURE[1])
+            if (
+                text is not None
+                and not signed
+                and last
+                and last[1]
+                and last[0].get("thought") == found.get("thought")
+            ):
+                last[1].append(text)
+            elif text != "" or signed:  # a signed part is never merged with another
+                self._parts.append((plain(part, "event"), [text] if text and not signed else []))
+
+    def _joined(self) -> list[Json]:
+        return [part | {"text": "".join(pieces)} if pieces else part for part, pieces in self._parts]
+
+    def _usage(self) -> Json:
+        """Counts are cumulative, and a field can vanish from later chunks."""
+        merged: Json = {}
+        for usage in self._usages:
+            merged |= {key: value for key, value in fields(usage).items() if type(value) is int}
+        return merged
+
+    def whole(self) -> Json | None:
+        feedback = plain(self._feedback, "event")
+        if not self._finish and not _snake(feedback).get("block_reason"):
+            return None
+        candidate = {"content": {"role": "model", "parts": self._joined()}, "finishReason": self._finish}
+        return {"candidates": [candidate], "usageMetadata": self._usage(), "promptFeedback": feedback}
+
+    def text(self) -> str:
+        return "".join(part.get("text") or "" for part in self._joined() if not part.get("thought"))
+
+    def usage(self) -> Report | None:
+        return _read_usage(self._usage())

@@ -1,0 +1,165 @@
+"""OpenAI Chat Completions, and the many providers that speak it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ebbtide_actors.message import Call, Json, Message, Role
+from ebbtide_actors.usage import Usage
+
+from ..intake import Malformed
+from ..providers import Traits
+from .base import Accumulator, Answered, Format, Parts, Response
+from .openai_chat_stream import ChatAccumulator
+from .openai_common import ROLES, as_parts, common_params, mark_opening, read_part
+from .reading import (
+    Content,
+    as_json,
+    each,
+    flagged,
+    inclusive_report,
+    inclusive_usage,
+    need,
+    need_name,
+    need_role,
+    refuse_error,
+    result_content,
+    within,
+)
+
+_ROLES: dict[str, Role] = ROLES | {"tool": "user", "function": "user"}
+_REASONING = ("reasoning_content", "reasoning", "reasoning_details")
+_READ = frozenset(("role", "content", "tool_calls", "refusal", "annotations", "audio", *_REASONING))
+_VOID_IF_EMPTY = ("tool_calls", "function_call", "audio")
+
+
+def _read_call(call: Json) -> Call:
+    kind, key = ("custom", "input") if call.get("type") == "custom" else ("function", "arguments")
+    name, arguments = within(call, kind, lambda inner: (need_name(inner, "name"), need(inner, key, str)))
+    anonymous = call.get("id") in (None, "")
+    return Call("" if anonymous else need_name(call, "id"), name, arguments, kind, anonymous)
+
+
+class OpenAIChat(Format):
+    name = "openai-chat"
+    output_keys = ("max_completion_tokens", "max_tokens")
+    owned_keys = ("model", "messages", "tools")
+    cache_keys = ("parallel_tool_calls", "response_format", "reasoning_effort", "verbosity")
+    shaping_keys = ("response_format", "stop", "n", "prediction", "stream_options")
+
+    def parse(self, message: Json) -> Message:
+        role, content = need_role(message, _ROLES), Content()
+        if message.get("content") is not None or role != "assistant":
+            content.read(message, "content", read_part)
+        if message["role"] == "tool":
+            result = content.result(need_name(message, "tool_call_id"), message)
+            return Message(role, message, None, results=(result,))
+        if role == "assistant":
+            if not any(
+                key in message for key in ("content", "tool_calls", "refusal", "audio", "function_call")
+            ):
+                raise Malformed(".content", "is missing")
+            if message.get("tool_calls") is not None:
+                each(message, "tool_calls", lambda call: content.calls.append(_read_call(call)))
+            if isinstance(message.get("refusal"), str):
+                content.texts.append(message["refusal"])
+            if any(message.get(key) for key in _REASONING):
+                content.add_thought(message.get("reasoning_content") or message.get("reasoning"))
+        elif message.get("tool_calls"):
+            raise Malformed(".tool_calls", "belongs in an assistant message")
+        if unknown := {key: value for key, value in message.items() if key not in _READ and value}:
+            content.add_unknown(unknown)
+        return content.message(role, message, message)
+
+    def text_message(self, role: Role, text: str) -> Json:
+        return {"role": role, "content": text}
+
+    def result_message(self, call: Call, content: Any, is_error: bool) -> Json:
+        shaped = result_content(content, ("text", "image_url", "file", "input_audio"))
+        if isinstance(shaped, list) and any(part["type"] != "text" for part in shaped):
+            raise Malformed(
+                "", "a tool result in the openai-chat format takes only text; append media as a user message"
+            )
+        return {"role": "tool", "tool_call_id": call.id, "content": flagged(shaped, is_error, "text")}
+
+    def tool(self, name: str, description: str, parameters: Json) -> Json:
+        return {
+            "type": "function",
+            "function": {"name": name, "description": description, "parameters": parameters},
+        }
+
+    def show_reply(
+        self, messages: Sequence[Message], ids: Sequence[str], stripped: bool, traits: Traits
+    ) -> list[Json]:
+        (message,) = messages
+        shown = {
+            key: value
+            for key, value in message.wire.items()
+            if (value or key not in _VOID_IF_EMPTY) and not (stripped and key in _REASONING)
+        }
+        if not message.calls:
+            return (
+                [shown]
+                if any(shown.get(key) for key in ("content", "refusal", "audio", "function_call"))
+                else []
+            )
+        shown["tool_calls"] = [wire | {"id": id_} for wire, id_ in zip(shown["tool_calls"], ids, strict=True)]
+        for wire, call in zip(shown["tool_calls"], message.calls, strict=True):
+            broken = traits.provider.parses_arguments and call.kind == "function"
+            if broken and (not call.arguments or call.parsed_arguments() is call.arguments):
+                repaired = as_json({"invalid_json": call.arguments} if call.arguments else {})
+                wire["function"] = wire["function"] | {"arguments": repaired}
+        if traits.provider.replays_reasoning and not shown.get("reasoning_content"):
+            shown["reasoning_content"] = " "
+        return [shown]
+
+    def show_results(self, answers: Sequence[Answered]) -> list[Json]:
+        return [
+            (answer.block or {"role": "tool"})
+            | {"tool_call_id": answer.wire_id}
+            | ({} if answer.text is None else {"content": answer.text})
+            for answer in answers
+        ]
+
+    def params(self, parts: Parts) -> Json:
+        messages, opening = parts.messages, parts.opening
+        if parts.system:
+            system = as_parts(parts.system, "text") if parts.traits.breakpoints else parts.system
+            messages.insert(0, {"role": "system", "content": system})
+            opening += 1
+        mark_opening(messages, opening, parts)
+        params = common_params(parts)
+        if params.get("stream"):
+            params["stream_options"] = {"include_usage": True, **(params.get("stream_options") or {})}
+        else:
+            params.pop("stream_options", None)
+        return params | {"messages": messages}
+
+    def read_response(self, response: Json) -> Response:
+        refuse_error(response)
+        choices = need(response, "choices", list)
+        if not choices or not isinstance(choices[0], dict) or not isinstance(choices[0].get("message"), dict):
+            raise Malformed(".choices[0].message", "is missing")
+        message, stop = choices[0]["message"], choices[0].get("finish_reason")
+        message.pop("parsed", None)
+        if message.get("role") is None:
+            message["role"] = "assistant"
+        if "tool_calls" not in message:
+            message.setdefault("content", None)
+        usage = response.get("usage")
+        if isinstance(usage, dict) and "timings" in response:  # llama.cpp
+            usage = usage | {"timings": response["timings"]}
+        report = inclusive_report(usage, "prompt_tokens", "completion_tokens")
+        return Response([message], stop, report, "cut" if stop in ("length", "content_filter") else "whole")
+
+    def response(self, messages: Sequence[Json], usage: Usage | None, model: str) -> Json:
+        (message,) = messages
+        choice = {
+            "index": 0,
+            "message": message,
+            "finish_reason": "tool_calls" if message.get("tool_calls") else "stop",
+        }
+        counts = usage and inclusive_usage(usage, "prompt_tokens", "completion_tokens")
+        return {"object": "chat.completion", "model": model, "choices": [choice], "usage": counts}
+
+    def accumulator(self) -> Accumulator:
+        return ChatAccumulator()

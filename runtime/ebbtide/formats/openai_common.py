@@ -1,0 +1,62 @@
+"""What the two OpenAI formats share."""
+
+import hashlib
+
+from ebbtide_actors.message import Json, Role
+
+from .base import Parts
+from .reading import Content, need
+
+ROLES: dict[str, Role] = {"user": "user", "assistant": "assistant", "system": "system", "developer": "system"}
+_KEY_LENGTH = 64
+_MARKABLE = ("text", "image_url", "file", "input_text", "input_image", "input_file")
+
+
+def read_part(content: Content, part: Json) -> None:
+    kind = need(part, "type", str)
+    inner = part[kind] if isinstance(part.get(kind), dict) else part
+    if kind in ("text", "input_text", "output_text"):
+        content.texts.append(need(part, "text", str))
+    elif kind == "refusal":
+        content.texts.append(need(part, "refusal", str))
+    elif kind in ("image_url", "input_image", "computer_screenshot"):
+        content.add_media("image", inner.get("url") or inner.get("image_url"), inner.get("detail"))
+    elif kind in ("file", "input_file"):
+        content.add_media("pdf", inner.get("file_data"))
+    elif kind in ("input_audio", "video_url", "document_url"):
+        content.add_media(kind, inner.get("data") or inner.get("url") or inner.get(kind))
+    else:
+        content.add_unknown(part)
+
+
+def common_params(parts: Parts) -> Json:
+    params: Json = {"model": parts.model}
+    if parts.traits.provider.cache_key and parts.cache.mode != "off":
+        key = parts.cache.key
+        params["prompt_cache_key"] = (
+            key if len(key) <= _KEY_LENGTH else hashlib.sha256(key.encode()).hexdigest()
+        )
+    if parts.tools:
+        params["tools"] = list(parts.tools)
+    if parts.stream:
+        params["stream"] = True
+    return params | parts.options
+
+
+def as_parts(content: str | list[Json], text_type: str) -> list[Json]:
+    return [{"type": text_type, "text": content}] if isinstance(content, str) else content
+
+
+def mark_opening(messages: list[Json], opening: int, parts: Parts) -> None:
+    """A breakpoint after the stable prefix, which would otherwise never be written on its own.
+
+    The provider's implicit breakpoint covers the growing end of the request.
+    """
+    if parts.cache.mode != "explicit":
+        return
+    for position in reversed(range(opening)):
+        content = messages[position].get("content")
+        if isinstance(content, list) and content and content[-1].get("type") in _MARKABLE:
+            marked = {**content[-1], "prompt_cache_breakpoint": {"mode": "explicit"}}
+            messages[position] = {**messages[position], "content": [*content[:-1], marked]}
+            return

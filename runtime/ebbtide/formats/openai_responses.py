@@ -1,0 +1,241 @@
+"""OpenAI Responses. A message here is one item, and a reply is a run of them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import structs
+
+from ebbtide_actors.message import Call, Json, Message, Role
+from ebbtide_actors.usage import Usage
+
+from ..intake import Malformed, plain
+from ..providers import Traits
+from .base import Accumulator, Answered, Format, Parts, Response
+from .openai_common import ROLES, as_parts, common_params, mark_opening, read_part
+from .reading import (
+    Content,
+    as_json,
+    fields,
+    flagged,
+    inclusive_report,
+    inclusive_usage,
+    need,
+    need_name,
+    need_role,
+    refuse_error,
+    result_content,
+)
+
+# Each kind of call that the client answers: the field with its arguments, and the type of its output.
+_CALLS = {
+    "function_call": ("arguments", "function_call_output"),
+    "custom_tool_call": ("input", "custom_tool_call_output"),
+    "computer_call": ("action", "computer_call_output"),
+    "local_shell_call": ("action", "local_shell_call_output"),
+    "shell_call": ("action", "shell_call_output"),
+    "apply_patch_call": ("operation", "apply_patch_call_output"),
+    "tool_search_call": ("arguments", "tool_search_output"),
+}
+_OUTPUTS = {output for _, output in _CALLS.values()}
+_RIGID = ("computer_call_output", "tool_search_output")
+_LASTING = ("additional_tools", "configuration_update", "tool_search_output", "compaction")
+_FROM_CLIENT = ("additional_tools", "configuration_update", "mcp_approval_response", "compaction_trigger")
+_OPTIONAL_ID = (
+    "message",
+    "function_call",
+    "custom_tool_call",
+    "shell_call",
+    "apply_patch_call",
+    "tool_search_call",
+)
+_NEEDS_NO_REASONING = (*_OUTPUTS, "compaction", "mcp_list_tools")
+
+
+def _read_output(item: Json) -> Content:
+    content, output = Content(), item.get("output")
+    if item["type"] in ("function_call_output", "custom_tool_call_output") or isinstance(output, str):
+        return content.read(item, "output", read_part)
+    if item["type"] == "computer_call_output":
+        read_part(content, need(item, "output", dict))
+    else:
+        content.add_unknown(item.get("tools", output))
+    return content
+
+
+class OpenAIResponses(Format):
+    name = "openai-responses"
+    messages_key = "input"
+    output_keys = ("max_output_tokens",)
+    owned_keys = ("model", "input", "instructions", "tools", "previous_response_id", "conversation")
+    cache_keys = ("parallel_tool_calls", "text", "reasoning")
+    shaping_keys = ("background",)
+    call_id_pattern = r"[\s\S]{1,64}"
+
+    def parse(self, message: Json) -> Message:
+        kind, content = need(message, "type", str) if "type" in message else "message", Content()
+        by_client = message.get("execution") != "server"
+        if kind == "message":
+            role = need_role(message, ROLES)
+            return content.read(message, "content", read_part).message(role, message, message, joins=True)
+        if kind in _OUTPUTS and by_client:
+            key = "id" if kind == "local_shell_call_output" and "call_id" not in message else "call_id"
+            result = _read_output(message).result(need_name(message, key), message, rigid=kind in _RIGID)
+            return Message("user", message, None, results=(result,), lasting=kind in _LASTING)
+        if kind in _CALLS and by_client:
+            named, key = kind in ("function_call", "custom_tool_call"), _CALLS[kind][0]
+            arguments = (
+                need(message, key, str) if named else as_json(message.get(key) or message.get("actions"))
+            )
+            name = need_name(message, "name") if named else kind.removesuffix("_call")
+            content.calls.append(Call(need_name(message, "call_id"), name, arguments, kind))
+        elif kind == "reasoning":
+            parts = [*(message.get("content") or ()), *(message.get("summary") or ())]
+            text = "\n".join(str(part.get("text", "")) for part in parts if isinstance(part, dict))
+            content.add_thought(text, message.get("encrypted_content"))
+        elif kind == "image_generation_call":
+            content.add_media("image", message.get("result"))
+        else:
+            content.add_unknown(message)
+        if kind in _FROM_CLIENT:
+            return content.message("system", message, message, lasting=kind in _LASTING)
+        return content.message("assistant", message, message, joins=True, lasting=kind in _LASTING)
+
+    def text_message(self, role: Role, text: str) -> Json:
+        return {"role": "developer" if role == "system" else role, "content": text}
+
+    def result_message(self, call: Call, content: Any, is_error: bool) -> Json:
+        item = {"type": _CALLS[call.kind][1], "call_id": call.id}
+        if call.kind == "tool_search_call":
+            return item | {"execution": "client", "tools": content if isinstance(content, list) else []}
+        if call.kind == "computer_call" or (call.kind == "shell_call" and isinstance(content, list)):
+            return item | {"output": content}
+        shaped = result_content(content, ("input_text", "input_image", "input_file"))
+        if call.kind == "shell_call":
+            return item | {
+                "output": [
+                    {"stdout": shaped, "stderr": "", "outcome": {"type": "exit", "exit_code": int(is_error)}}
+                ]
+            }
+        if call.kind == "apply_patch_call":
+            item["status"] = "failed" if is_error else "completed"
+        return item | {"output": flagged(shaped, is_error, "input_text")}
+
+    def tool(self, name: str, description: str, parameters: Json) -> Json:
+        return {
+            "type": "function",
+            "name": name,
+            "description": description,
+            "parameters": parameters,
+            "strict": False,
+        }
+
+    def show_reply(
+        self, messages: Sequence[Message], ids: Sequence[str], stripped: bool, traits: Traits
+    ) -> list[Json]:
+        unused, shown = iter(ids), list[Json]()
+        for message in messages:
+            item = message.wire | {"call_id": next(unused)} if message.calls else message.wire
+            kind = item.get("type", "message")
+            if not stripped or kind in _NEEDS_NO_REASONING:
+                shown.append(item)
+            elif kind in _OPTIONAL_ID or message.calls:  # an id would ask for the reasoning that is gone
+                shown.append({key: value for key, value in item.items() if key != "id"})
+            elif kind != "reasoning":
+                shown.append(self.text_message("assistant", message.other or f"[{kind}]"))
+        while shown and shown[-1].get("type") == "reasoning":  # refused without the item that it led to
+            shown.pop()
+        return shown
+
+    def can_show(self, answer: Answered) -> bool:
+        return answer.text is None or answer.call.kind != "computer_call"
+
+    def show_results(self, answers: Sequence[Answered]) -> list[Json]:
+        shown = []
+        for answer in answers:
+            item = answer.block or {}
+            if answer.text is not None:
+                stand_in = self.result_message(answer.call, answer.text, False)
+                item = stand_in | {
+                    key: value for key, value in item.items() if key not in ("output", "tools")
+                }
+            shown.append(item | {"call_id": answer.wire_id} if "call_id" in item else item)
+        return shown
+
+    def summary_options(self, options: Json, max_tokens: int) -> Json:
+        options = super().summary_options(options, max_tokens)
+        if isinstance(text := options.get("text"), dict):
+            options["text"] = {key: value for key, value in text.items() if key != "format"}
+        return options
+
+    def params(self, parts: Parts) -> Json:
+        params, items, opening = common_params(parts), parts.messages, parts.opening
+        # `instructions` takes no breakpoint, and from GPT-6.2 it goes after the input, uncached.
+        in_input = parts.traits.breakpoints or not isinstance(parts.system, str)
+        if parts.system and in_input:
+            items.insert(0, {"role": "developer", "content": as_parts(parts.system, "input_text")})
+            opening += 1
+        elif parts.system or parts.traits.provider.name == "codex":
+            params["instructions"] = parts.system or ""
+        mark_opening(items, opening, parts)
+        return params | {"input": items}
+
+    def read_response(self, response: Json) -> Response:
+        refuse_error(response)
+        items, status = need(response, "output", list), response.get("status")
+        if status in ("queued", "in_progress", "failed"):
+            raise Malformed(".status", f"the response is {status}, so there is no reply to record")
+        report = inclusive_report(response.get("usage"), "input_tokens", "output_tokens")
+        kinds = {str(item.get("type")) for item in items if isinstance(item, dict)}
+        if report and any(kind.endswith("_call") and kind not in _CALLS for kind in kinds):
+            report = structs.replace(report, occupancy=0)  # a sum over the server's rounds
+        if status != "incomplete":
+            return Response(items, status, report)
+        whole = [
+            i
+            for i in items
+            if not (isinstance(i, dict) and "call_id" in i and i.get("status") == "incomplete")
+        ]
+        return Response(
+            whole, (response.get("incomplete_details") or {}).get("reason") or status, report, "cut"
+        )
+
+    def response(self, messages: Sequence[Json], usage: Usage | None, model: str) -> Json:
+        counts = usage and inclusive_usage(usage, "input_tokens", "output_tokens")
+        return {
+            "object": "response",
+            "model": model,
+            "status": "completed",
+            "output": list(messages),
+            "usage": counts,
+        }
+
+    def accumulator(self) -> Accumulator:
+        return ResponsesAccumulator()
+
+
+class ResponsesAccumulator(Accumulator):
+    def __init__(self) -> None:
+        self._pieces: list[str] = []
+        self._items: dict[int, Json] = {}
+        self._response: Json | None = None
+
+    def feed(self, event: Any) -> None:
+        found = fields(event)
+        kind = found.get("type")
+        if kind == "response.output_text.delta":
+            self._pieces.append(found["delta"])
+        elif kind == "response.output_item.done":
+            self._items[found.get("output_index", len(self._items))] = plain(found["item"], "event")
+        elif kind in ("response.completed", "response.incomplete"):
+            self._response = plain(found["response"], "event")
+        elif kind in ("error", "response.failed"):
+            body = plain(event, "event")
+            self.error = {"error": body["response"].get("error")} if "response" in body else body
+
+    def whole(self) -> Json | None:
+        if self._response is None or self._response.get("output"):
+            return self._response
+        return self._response | {"output": [self._items[index] for index in sorted(self._items)]}  # Codex
+
+    def text(self) -> str:
+        return "".join(self._pieces)

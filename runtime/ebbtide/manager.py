@@ -1,0 +1,230 @@
+"""The same compaction for code that has no event loop."""
+
+import hashlib
+import inspect
+import os
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import anyio
+from msgspec import Struct, structs
+
+from ebbtide_actors.budget.rules import gauge, too_small
+from ebbtide_actors.compactor import plan, summaries
+from ebbtide_actors.compactor.plan import CompressionResult
+from ebbtide_actors.compactor.strategies import STRATEGIES, Draft, llm_summarize
+from ebbtide_actors.errors import InvalidMessage, StoreError
+from ebbtide_actors.logs import logger
+from ebbtide_actors.message import Call, Entry, Json, Stamp
+from ebbtide_actors.policy import Policy
+from ebbtide_actors.ports import Setup, SummaryJob
+from ebbtide_actors.transcript import changes, records
+from ebbtide_actors.transcript.edits import advance
+from ebbtide_actors.view import Snapshot, Summary
+
+from .counting import Tokenizer, load_tokenizer
+from .formats import find_format
+from .providers import UNKNOWN, traits_of
+from .wire import Wire, plain_copy
+
+_TARGET_OF_THRESHOLD = 0.725  # the default threshold gives the runtime's default target
+
+
+class ContextState(Struct, frozen=True):
+    messages: list[Json]
+    token_count: int
+    compressed_rounds: int
+    truncated_outputs: list[str]  # the files that hold them whole
+    last_compression_at: float | None
+
+
+class ProgressiveCompressor:
+    """Runs the four strategies, cheapest first, and stops once the messages are under the target.
+
+    `summarizer` takes a `SummaryJob` and returns text or a provider's response; it may be async.
+    """
+
+    def __init__(
+        self,
+        max_output_size: int = 200 * 1024,
+        truncated_output_dir: str | os.PathLike[str] = ".ebbtide-context",
+        summarizer: Callable[[SummaryJob], Any] | None = None,
+    ) -> None:
+        self.max_output_size, self.truncated_output_dir = max_output_size, Path(truncated_output_dir)
+        self.summarizer = summarizer
+
+    def compress(
+        self, messages: Sequence[Any], max_tokens: int = 128_000, **settings: Any
+    ) -> CompressionResult:
+        """The result carries the new list; `messages` is not changed. `settings` are `ContextManager`'s."""
+        manager = ContextManager(max_tokens, compressor=self, **settings)
+        manager.add_message(*messages)
+        return manager.compress()
+
+    def path_for(self, entry: Entry, slot: int) -> Path:
+        return (
+            self.truncated_output_dir
+            / f"{hashlib.sha256(entry.message.slot_text(slot).encode()).hexdigest()[:32]}.txt"
+        )
+
+    def save(self, entry: Entry, slot: int) -> str:
+        path = self.path_for(entry, slot)
+        try:
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(
+                dir=path.parent, delete=False
+            ) as file:  # private, and never half there
+                file.write(entry.message.slot_text(slot).encode())
+            os.replace(file.name, path)
+        except OSError as error:
+            raise StoreError(f"cannot save a truncated output in {path.parent}: {error.strerror}") from error
+        return str(path)
+
+
+class ContextManager:
+    """Holds one conversation in memory. Not thread-safe."""
+
+    def __init__(
+        self,
+        max_tokens: int = 128_000,
+        compression_threshold: float = 0.8,
+        keep_turns: int = 20,
+        tool_result_max_age_ms: float = 300_000,
+        *,
+        compressor: ProgressiveCompressor | None = None,
+        format: str = "openai-chat",
+        model: str = "",
+        tokenizer: Tokenizer = "o200k_base",
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        if max_tokens <= 0 or not 0 < compression_threshold <= 1:
+            raise ValueError("max_tokens must be positive, and compression_threshold above 0 and at most 1")
+        self.max_tokens, self.compression_threshold = max_tokens, compression_threshold
+        self.compressor, self._clock = compressor or ProgressiveCompressor(), clock
+        name, count = load_tokenizer(tokenizer)
+        traits = structs.replace(traits_of(UNKNOWN, model), ratio=1.0)
+        self._wire = Wire(find_format(format), model, traits, count)
+        policy = Policy(
+            warning_ratio=compression_threshold,
+            compact_ratio=compression_threshold,
+            hard_ratio=max(compression_threshold, Policy().hard_ratio),
+            target_ratio=compression_threshold * _TARGET_OF_THRESHOLD,
+            keep_turns=keep_turns,
+            tool_result_max_age=tool_result_max_age_ms / 1000,
+            max_output_size=self.compressor.max_output_size,
+        )
+        self._setup = Setup(
+            format=format,
+            model=model,
+            policy=policy,
+            wire=self._wire,
+            count=count,
+            tokenizer=name,
+            window=max_tokens,
+            budget=max_tokens,
+            binds_reasoning=traits.binds_reasoning,
+        )
+        self.clear()
+
+    def clear(self) -> None:
+        self._view, self._rendering = Snapshot(), self._wire.rendering()
+        self._unsummarised: list[Entry] = []
+        self._calls: dict[tuple[str, str], Call] = {}  # so that a result may come after its call was folded
+        self._saved: dict[str, None] = {}
+        self._compressed_at: float | None = None
+
+    def add_message(self, *messages: Any) -> None:
+        arrivals = [self._wire.admit(message, f"messages[{at}]") for at, message in enumerate(messages)]
+        stamps = [Stamp(self._clock())] * len(arrivals)
+        try:
+            entries = changes.append(
+                self._view, "", self._setup, arrivals, stamps, self._calls.values()
+            ).entries
+        except changes.UnknownCall as unknown:
+            raise InvalidMessage(str(unknown)) from None
+        records.count_entries(entries, self._wire)
+        self._view = advance(self._view, self._view.revision + 1, entries, ())
+        self._calls |= {
+            (c.id, c.name): structs.replace(c, arguments="") for e in entries for c in e.message.calls
+        }
+        if self.compressor.summarizer:
+            self._unsummarised += entries
+
+    def get_messages(self) -> list[Json]:
+        messages = self._rendering.render(self._view)
+        return [
+            *(self._wire.format.text_message("system", text) for text in self._rendering.hoisted),
+            *messages,
+        ]
+
+    def get_token_count(self) -> int:
+        return self._view.load.tokens
+
+    def needs_compression(self) -> bool:
+        return self.get_token_count() >= self.max_tokens * self.compression_threshold
+
+    @property
+    def state(self) -> ContextState:
+        view = self._view
+        return ContextState(
+            self.get_messages(), view.load.tokens, view.compactions, list(self._saved), self._compressed_at
+        )
+
+    def compress(self) -> CompressionResult:
+        """Raises `WindowTooSmall`, and changes nothing, if what may not be touched is over `max_tokens`."""
+        before = self._view
+        proposal = self._plan() if before.steps else None
+        after = plan.apply(self._view, self._setup, proposal) if proposal and proposal.saved > 0 else None
+        if gauge(after or before, self._setup).pressure > 1:
+            raise too_small(after or before, self._setup)
+        if not proposal or not after:
+            return CompressionResult(messages=plain_copy(self.get_messages()))
+        paths = list(dict.fromkeys(self.compressor.save(entry, slot) for entry, slot in proposal.truncated))
+        self._view, self._compressed_at = after, self._clock()
+        self._saved |= dict.fromkeys(paths)
+        removed = plan.messages_in(before) - plan.messages_in(after)
+        saved = before.load.tokens - after.load.tokens
+        return CompressionResult(
+            list(proposal.applied), saved, removed, paths, plain_copy(self.get_messages())
+        )
+
+    def _plan(self) -> plan.Proposal:
+        draft = structs.replace(
+            plan.begin(self._view, self._setup, self._clock()),
+            pointer=lambda entry, slot: f"the whole text is in {self.compressor.path_for(entry, slot)}",
+            hint="",
+            shows_handles=False,
+        )
+        for strategy in STRATEGIES:
+            proposal = plan.propose(
+                draft := strategy(self._summarised(draft) if strategy is llm_summarize else draft)
+            )
+            if proposal.cost <= draft.room.target:
+                return proposal
+        return plan.conclude(draft)
+
+    def _summarised(self, draft: Draft) -> Draft:
+        """The draft with a summary; without one if the summariser fails, so that the fold still happens."""
+        summarizer, view = self.compressor.summarizer, self._view
+        if not summarizer or not (draft.cut or draft.folds_something(draft.tail)):
+            return draft
+        upto = summaries.settled_view(view)[1]
+        try:
+            while entries := [entry for entry in self._unsummarised if entry.index < upto]:
+                piece = summaries.next_piece(view, self._setup, view.summary, entries, None)
+                if inspect.isawaitable(answer := summarizer(piece.job)):
+                    answer = anyio.run(_awaited, answer, self._setup.policy.summary_timeout)
+                summary = Summary(piece.upto, view.generation, summaries.accept(answer, piece, self._setup))
+                self._view = view = structs.replace(view, summary=summary)
+                self._unsummarised = [entry for entry in self._unsummarised if entry.index >= piece.upto]
+        except Exception as error:
+            logger().warning("CompactionFailed", reason=summaries.reason(error))
+        return structs.replace(draft, summary=view.summary)
+
+
+async def _awaited(answer: Any, seconds: float) -> Any:
+    with anyio.fail_after(seconds):
+        return await answer

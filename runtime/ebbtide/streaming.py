@@ -1,0 +1,117 @@
+"""Passes a provider's events straight through, and records the reply that they add up to."""
+
+import inspect
+from collections.abc import AsyncIterable, Awaitable, Callable
+from contextlib import suppress
+from types import TracebackType
+from typing import Any, Generic, Self, TypeVar
+
+import anyio
+
+from ebbtide_actors.errors import Error, InvalidMessage
+
+from .formats.base import INTERRUPTED, Response
+from .intake import repaired
+from .recording import Reply
+from .wire import Wire
+
+E = TypeVar("E")
+
+_SAVE_SECONDS, _CLOSE_SECONDS = 30, 5
+# By name, since the HTTP libraries are the application's and not ours to import.
+_BROKEN_CONNECTION = frozenset(
+    (
+        *("OSError", "EOFError", "TransportError", "APIConnectionError", "StreamError", "ClientPayloadError"),
+        *(
+            "ClientConnectionError",
+            "BrokenResourceError",
+            "ClosedResourceError",
+            "EndOfStream",
+            "IncompleteRead",
+        ),
+    )
+)
+
+
+class Stream(Generic[E]):
+    """Leaving the block, however that happens, closes the upstream and stores what there is to store."""
+
+    def __init__(
+        self, events: AsyncIterable[E], wire: Wire, record: Callable[[Response], Awaitable[Reply]]
+    ) -> None:
+        self._source, self._events = events, aiter(events)
+        self._wire, self._record = wire, record
+        self._accumulator = wire.format.accumulator()
+        self._feed = self._accumulator.feed
+        self._reply: Reply | None = None
+        self._ended = False
+
+    @property
+    def error(self) -> Any:
+        """The provider's error, if it sent one; `recover` takes it."""
+        return self._accumulator.error
+
+    @property
+    def reply(self) -> Reply:
+        if self._reply is None:
+            raise Error(
+                "the provider sent an error; see stream.error"
+                if self.error
+                else "the stream has no reply yet"
+            )
+        return self._reply
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            await self._end()
+        except Error:
+            if error is None:  # else the caller's own exception matters more
+                raise
+        finally:
+            with anyio.move_on_after(_CLOSE_SECONDS, shield=True):
+                for upstream in {id(item): item for item in (self._events, self._source)}.values():
+                    close = getattr(upstream, "aclose", None) or getattr(upstream, "close", None)
+                    with suppress(Exception):
+                        if close and inspect.isawaitable(closing := close()):
+                            await closing
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> E:
+        try:
+            event = await self._events.__anext__()
+        except StopAsyncIteration:
+            await self._end()
+            raise
+        except Exception as error:
+            if _BROKEN_CONNECTION.isdisjoint(kind.__name__ for kind in type(error).__mro__):
+                self._accumulator.error = error
+            raise
+        try:
+            self._feed(event)
+        except (LookupError, TypeError, AttributeError) as error:
+            self._ended = True
+            raise InvalidMessage(
+                f"event: not an event of the {self._wire.format.name} format, or out of order"
+            ) from error
+        return event
+
+    async def _end(self) -> None:
+        if self._ended or self.error:
+            return
+        self._ended = True
+        accumulator = self._accumulator
+        if whole := accumulator.whole():
+            response = self._wire.read_response(whole)
+        else:
+            text = repaired(accumulator.text())
+            said = [self._wire.format.text_message("assistant", text)] if text.strip() else []
+            response = Response(said, INTERRUPTED, accumulator.usage(), "cut")
+        with anyio.fail_after(_SAVE_SECONDS, shield=True):
+            self._reply = await self._record(response)

@@ -1,0 +1,104 @@
+"""Makes the log follow a list that the caller owns."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ebbtide_actors.errors import Conflict
+from ebbtide_actors.message import Json
+from ebbtide_actors.ports import Setup
+from ebbtide_actors.transcript.changes import Change
+from ebbtide_actors.transcript.rewind import rewound
+from ebbtide_actors.view import Snapshot
+
+from .appending import admit, append
+from .archive import Archive
+from .assembler import wire_of
+from .host import Host
+from .wire import Wire
+
+_COMPARE_INLINE = 3_000  # messages
+
+
+async def sync(host: Host, name: str, setup: Setup, messages: Sequence[Any], may_rewind: bool) -> list[int]:
+    messages = list(messages)
+    while True:
+        archive = await host.archive(name, setup)
+        seen, log = archive.snapshot, await _mirror(host, name, archive)
+        if len(log) <= _COMPARE_INLINE and messages[: len(log)] == log:  # shared strings compare by identity
+            shared = len(log)
+        else:
+            shared = await host.workers.bulk.run(_shared_length, wire_of(setup), messages, log)
+        if shared < len(log) and not may_rewind:
+            raise Conflict(
+                f"messages[{shared}] is not what the log holds there; pass rewind=True to follow the list"
+            )
+        arrivals = await admit(host, setup, messages[shared:], first=shared)
+        if shared < len(log):
+            await host.workers.bulk.run(archive.check_pairs, arrivals, shared)  # before anything is dropped
+            await rewind(host, name, setup, shared, seen)
+            continue
+
+        def unchanged(now: Snapshot, seen: Snapshot = seen) -> bool:
+            return (now.key, now.epoch, now.length) == (seen.key, seen.epoch, seen.length)
+
+        written = await append(host, name, setup, arrivals, wanted=unchanged)
+        if written.changed:
+            _remember(host, name, seen, log + [arrival.message.wire for arrival in arrivals])
+        if written.changed or not arrivals:
+            return list(written.indices)
+
+
+async def _mirror(host: Host, name: str, archive: Archive) -> list[Json]:
+    """The log as a list, kept between calls so that only what is new is read."""
+    snapshot = archive.snapshot
+    basis, log = host.mirrors.get(name, (None, []))
+    log = log[: snapshot.length] if basis == (snapshot.key, snapshot.epoch) else []
+    if len(log) < snapshot.length:
+        # Replies that were recorded since are still in the view.
+        recent = {e.index: e.message.wire for step in snapshot.steps[-8:] for e in step.all_entries()}
+        missing = range(len(log), snapshot.length)
+        if all(index in recent for index in missing):
+            log += [recent[index] for index in missing]
+        else:
+            log += [row.message for row in await host.workers.readers.run(archive.rows, len(log))]
+        _remember(host, name, snapshot, log)
+    return log
+
+
+def _remember(host: Host, name: str, snapshot: Snapshot, log: list[Json]) -> None:
+    if host.transcript.holds(name):
+        host.mirrors[name] = (snapshot.key, snapshot.epoch), log
+
+
+def _shared_length(wire: Wire, messages: Sequence[Any], log: Sequence[Json]) -> int:
+    for index, (given, stored) in enumerate(zip(messages, log, strict=False)):
+        if given != stored and wire.admit(given, f"messages[{index}]").message.wire != stored:
+            return index
+    return min(len(messages), len(log))
+
+
+async def rewind(host: Host, name: str, setup: Setup, length: int, only_from: Snapshot | None = None) -> None:
+    """Builds the shorter view off the loop, and starts again if the conversation moves meanwhile."""
+    while True:
+        seen = (await host.ask(name, setup)).snapshot
+        if length == seen.length and (length or not seen.steps):
+            return
+        if only_from and (seen.key, seen.epoch, seen.length) != (
+            only_from.key,
+            only_from.epoch,
+            only_from.length,
+        ):
+            return
+        shorter = await shortened(host, seen, setup, length)
+
+        def decide(now: Snapshot, seen: Snapshot = seen, shorter: Snapshot = shorter) -> Change | None:
+            return Change(rewrite=shorter) if (now.key, now.revision) == (seen.key, seen.revision) else None
+
+        if (await host.ask(name, setup, decide, watched=True)).changed:
+            return host.compactor.cancel_summary(name)
+
+
+async def shortened(host: Host, snapshot: Snapshot, setup: Setup, length: int) -> Snapshot:
+    return await host.workers.bulk.run(
+        host.store.read, lambda reading: rewound(reading, snapshot, setup, length)
+    )
