@@ -1,0 +1,1 @@
+"""Adapters for agent frameworks and OpenTelemetry. Each module needs the extra of its name."""
