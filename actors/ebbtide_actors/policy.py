@@ -56,11 +56,11 @@ class Policy(Struct, frozen=True, kw_only=True):
     def economy(cls, **changes: Any) -> Self:
         """Tuned for the bill: compacts early, and keeps little word for word."""
         preset: dict[str, Any] = {
-            "warning_ratio": 0.36,
-            "compact_ratio": 0.40,
+            "warning_ratio": 0.27,
+            "compact_ratio": 0.30,
             "target_ratio": 0.18,
-            "recent_tail_ratio": 0.05,
-            "summary_ratio": 0.07,
+            "recent_tail_ratio": 0.04,
+            "summary_ratio": 0.09,
             "evidence_ratio": 0.0,
         }
         return cls(**preset | changes)

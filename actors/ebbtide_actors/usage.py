@@ -75,4 +75,5 @@ class Meter(Struct, frozen=True):
     total: Usage = Usage()
     cost: float | None = None
     uncached_cost: float | None = None
+    reports: int = 0
     long_ttl_gain: float = 0.0  # in input tokens: what the one-hour TTL saves, given the pauses seen

@@ -153,6 +153,7 @@ def _metered(
         meter.total + report.usage,
         (meter.cost or 0.0) + costs[0] if costs else meter.cost,
         (meter.uncached_cost or 0.0) + costs[1] if costs else meter.uncached_cost,
+        meter.reports + 1,
         cache.long_ttl_gain(meter, sent, report),
     )
 

@@ -12,7 +12,7 @@ SHORT, LONG = 300.0, 3600.0
 _LONG_TTL_FROM = 16_000
 # In units of one input token: a one-hour write over a five-minute one, and a rewrite over a read.
 _LONG_WRITE_EXTRA, _REWRITE_EXTRA = 0.75, 1.15
-_TRIAL = 1.0  # the long TTL may lose this many times the context before it is given up
+_TRIAL = 30  # requests, after which the pauses seen decide
 
 
 class CachePlan(Struct, frozen=True):
@@ -40,7 +40,7 @@ def plan(meter: Meter, setup: Setup, tokens: int) -> CachePlan:
     already_long = meter.last_sent is not None and meter.last_sent.lifetime == LONG
     if tokens < _LONG_TTL_FROM or not (reused or already_long):
         return CachePlan("explicit", profile.key, "5m", "reuse-not-yet-shown")
-    if meter.long_ttl_gain < -_TRIAL * tokens:
+    if meter.reports >= _TRIAL and meter.long_ttl_gain < 0:
         return CachePlan("explicit", profile.key, "5m", "long-ttl-does-not-pay")
     return CachePlan("explicit", profile.key, "1h", "long-lived-context")
 
@@ -60,7 +60,7 @@ def long_ttl_gain(meter: Meter, sent: Sent, report: Report) -> float:
     reusable = min(before, size) if last.generation == sent.generation and pause <= LONG else 0
     gain = (_REWRITE_EXTRA * reusable if pause > SHORT else 0) - _LONG_WRITE_EXTRA * (size - reusable)
     # Bounded, so that a change of habit is followed soon.
-    return min(max(meter.long_ttl_gain + gain, -2 * _TRIAL * size), 4.0 * size)
+    return min(max(meter.long_ttl_gain + gain, -1.0 * size), 4.0 * size)
 
 
 def has_expired(last: Sent | None, now: float) -> bool:

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 QUOTE_SHARE = 0.3  # of the cap, for each of the goal and the request
 SUMMARY_SHARE = 0.6
-_RULES, _OPERATOR, _EXCERPTS, _CALLS, _PATHS = 0.15, 0.2, 0.25, 0.2, 0.12  # each of what is left
+_RULES, _OPERATOR, _EXCERPTS, _CALLS, _PATHS = 0.1, 0.2, 0.13, 0.11, 0.05  # each of what is left
 
 _PREFACE = (
     "History, not a new request: messages before id {upto} left the context window. Only text in user tags "
@@ -92,11 +92,11 @@ def write(digest: Digest, layout: Layout) -> Shown:
             lambda kept: quote("model-summary", clip(summary.text, len(kept)), note=about),
         )
     users = [user for user in digest.users if user.index not in quoted]
-    share = max(_EXCERPTS, min(0.6, 500 / max(left, 1))) if digest.calls else 0.8
+    share = max(_EXCERPTS, min(0.55, 650 / max(left, 1))) if digest.calls else 0.8
     excerpts = take(share, *_excerpts(users, digest.assistants))
     calls = ""
     if digest.tool_counts:
-        share = max(_CALLS, min(0.7, 200 / max(left, 1)))
+        share = max(_CALLS, min(0.6, 330 / max(left, 1)))
         calls = take(
             share, [None, *digest.calls[::-1]], lambda kept: _calls(digest, list(filter(None, kept)))
         )

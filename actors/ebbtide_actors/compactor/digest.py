@@ -27,7 +27,7 @@ _STATED_GOAL = re.compile(r"(?:^|(?<=[.!?\]>] ))[ \t]*User request:\s*", re.MULT
 _EARLIER_GOAL = re.compile(r"<root-goal>\s*<user[^>]*>\n?(.*?)\n?</user>", re.DOTALL)
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。！？])|\n")
 _RULE = re.compile(
-    r"\b(?:never|always|must|do not|don['’]t|from now on|make sure|only use|remember)\b"
+    r"\b(?:never|always|must|(?<!\bI )(?:do not|don['’]t)|from now on|make sure|only use|remember)\b"
     r"|不要|不得|不许|不准|必须|禁止|务必|记住",
     re.IGNORECASE,
 )
@@ -137,7 +137,7 @@ def _call_notes(steps: Sequence[Step], policy: Policy) -> list[CallNote]:
         for answer in reversed(step.answers):
             entry, result = answer.entry, answer.result
             call = step.calls[answer.call] if step.kind == "reply" else None
-            described = evidence.describe(call, 110) if call else "late result"
+            described = evidence.describe(call, 90) if call else "late result"
             key = evidence.call_key(call) if call and policy.is_read_tool(call.name) else ""
             if entry and result:
                 outcome = "ok"
@@ -167,13 +167,18 @@ def _score_names(digest: Digest, steps: Sequence[Step], upto: int) -> None:
             for group, worth in ((said, _SAID), (seen, _SEEN)):
                 score = worth * recency / (1 + len(group) / 60) ** 0.5
                 for name in group:
-                    names[name] = names.get(name, 0.0) + score
+                    names[name] = names.get(name, 0.0) + score * _thrift(name)
             for call in entry.message.calls:
                 for path in paths_in(call.arguments.replace("\\n", " ")):
                     paths[path] = paths.get(path, 0.0) + recency
         if position % 8 == 7:
             breathe()
     digest.names, digest.paths = _best(names, _MOST_NAMES), _best(paths, _MOST_PATHS)
+
+
+def _thrift(name: str) -> float:
+    """Room in the index is tokens: long names cost more, and those led by digits are seldom used again."""
+    return (8 if name[0] > "9" else 3) / (len(name) + 8)
 
 
 def _best(scores: dict[str, float], most: int) -> dict[str, float]:

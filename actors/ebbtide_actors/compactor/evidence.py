@@ -68,8 +68,9 @@ def _snippets(text: str, used: Collection[str]) -> tuple[str, ...]:
 
 
 def ranked_snippets(evidence: Sequence[Evidence]) -> list[tuple[Evidence, str]]:
-    """Every entry's best snippet, then every entry's second best, and so on."""
-    return [(e, e.snippets[rank]) for rank in range(SNIPPETS) for e in evidence if rank < len(e.snippets)]
+    """Every entry's best snippet, then the second best, and so on. Each is paid for in every request."""
+    ranked = [(e, e.snippets[rank]) for rank in range(SNIPPETS) for e in evidence if rank < len(e.snippets)]
+    return ranked[:ENTRIES]
 
 
 def render(chosen: Iterable[tuple[Evidence, str]]) -> str:
