@@ -64,10 +64,12 @@ def search(store: SqlStore, key: int, format: str, text_of: TextOf, query: str, 
     terms = _terms(query, literals)
     if limit <= 0 or not (terms or literals):
         return []
-    while not store.index_some(key):
-        pass
-    matches = store.matches(key, terms)
-    if store.read_only and matches.messages < store.read(lambda reading: reading.length(key)):
+    for _ in range(2):  # deleting another conversation can drop this one's index meanwhile
+        while not store.index_some(key):
+            pass
+        if not (matches := store.matches(key, terms)).missing:
+            break
+    if store.read_only and matches.missing:
         return _search_a_copy(store, key, format, text_of, query, limit)
 
     def texts(indices: Sequence[int]) -> dict[int, str]:

@@ -134,10 +134,13 @@ class Committer:
 
     def _apply(self, session: Session, writes: list[_Write]) -> None:
         commits = [write.commit for write in writes]
-        rows, values = values_of([(c.key, c.revision, c.base.revision if c.base else -1) for c in commits])
+        rows, values = values_of(
+            [(c.key, c.revision, c.base.revision if c.base else -1, _length(c)) for c in commits]
+        )
         sql = (
             "UPDATE ebbtide_conversations SET revision = v.column2, "
-            "base_revision = CASE WHEN v.column3 < 0 THEN base_revision ELSE v.column3 END "
+            "base_revision = CASE WHEN v.column3 < 0 THEN base_revision ELSE v.column3 END, "
+            "length = CASE WHEN v.column4 < 0 THEN length ELSE v.column4 END "
             f"FROM ({rows}) AS v WHERE key = v.column1 AND revision = v.column2 - 1"
         )
         if session.run(sql, values) != len(commits):
@@ -172,6 +175,13 @@ def truncate(session: Session, index: Index, key: int, length: int) -> None:
     session.run(
         "DELETE FROM ebbtide_append_keys WHERE key = ? AND (stop > ? OR ? = 0)", [key, length, length]
     )
+
+
+def _length(commit: Commit) -> int:
+    """The log's new length, or -1 if it stays. Without it, losing the last messages would go unnoticed."""
+    if commit.rows:
+        return commit.rows[-1].index + 1
+    return -1 if commit.truncate is None else commit.truncate
 
 
 def _encode(commit: Commit) -> _Write:

@@ -58,11 +58,13 @@ class Index:
         sql = "SELECT id, checksum FROM ebbtide_indexed WHERE id >= ? AND id < ?"
         checksums = dict(session.fetch_many("ii", sql, span(key, start)))
         try:
-            for row in SqlReading(session).rows(key, start, stop):
+            for row in SqlReading(session).rows_at(key, range(start, stop)):
                 text = self._database.words.prepare(self._text_of(format, row.message))
                 # Another release may have seen other text in the same message.
-                same = zlib.crc32(to_bytes(text)) == checksums.get(ident(key, row.index))
+                same = zlib.crc32(to_bytes(text)) == checksums.pop(ident(key, row.index))
                 yield row.index, text if same else None
+            if checksums:  # their messages are lost
+                yield start, None
         except Exception:  # a damaged conversation can still be deleted
             yield start, None
 

@@ -6,10 +6,12 @@ from msgspec import Struct
 
 from . import bodies
 from .database import END, Database, Session, Values, pages, span, to_bytes
+from .reading import SqlReading
 
 
 class Matches(Struct, frozen=True):
     messages: int  # in the index
+    missing: int  # not yet in it
     characters: int
     holders: list[list[int]]  # for each term
 
@@ -17,7 +19,8 @@ class Matches(Struct, frozen=True):
 def matches(session: Session, database: Database, key: int, terms: Sequence[str]) -> Matches:
     sql = "SELECT count(*), coalesce(sum(length), 0) FROM ebbtide_indexed WHERE id >= ? AND id < ?"
     [(messages, characters)] = session.fetch(sql, span(key))
-    return Matches(messages, int(characters), database.words.matches(session, key, terms))
+    missing = SqlReading(session).length(key) - messages
+    return Matches(messages, missing, int(characters), database.words.matches(session, key, terms))
 
 
 def lengths(session: Session, key: int, indices: Sequence[int]) -> dict[int, int]:

@@ -17,13 +17,17 @@ _PAGE = 256  # rows
 class SqlReading:
     def __init__(self, session: Session) -> None:
         self.session = session
+        self._lengths: dict[int, int] = {}
 
     def head(self, name: str) -> Head | None:
         found = self.session.fetch(
-            "SELECT key, format, revision, base_revision FROM ebbtide_conversations WHERE digest = ?",
+            "SELECT key, format, revision, base_revision, length FROM ebbtide_conversations WHERE digest = ?",
             [digest(name)],
         )
-        return Head(*found[0]) if found else None
+        if not found:
+            return None
+        key, format, revision, base_revision, self._lengths[key] = found[0]
+        return Head(key, format, revision, base_revision)
 
     def document(self, key: int, name: Literal["base", "settings"]) -> bytes | None:
         sql = "SELECT body FROM ebbtide_documents WHERE id = ?"
@@ -35,21 +39,18 @@ class SqlReading:
         return [(id & END, edits) for id, edits in self.session.fetch_many("ib", sql, span(key, after + 1))]
 
     def length(self, key: int) -> int:
-        sql = "SELECT id FROM ebbtide_messages WHERE id >= ? AND id < ? ORDER BY id DESC LIMIT 1"
-        found = self.session.fetch(sql, span(key))
-        return (found[0][0] & END) + 1 if found else 0
+        if key not in self._lengths:
+            found = self.session.fetch("SELECT length FROM ebbtide_conversations WHERE key = ?", [key])
+            self._lengths[key] = found[0][0] if found else 0
+        return self._lengths[key]
 
     def rows(self, key: int, start: int, stop: int | None = None) -> list[Row]:
+        start, stop = max(start, 0), min(self.length(key), END if stop is None else stop)
         rows: list[Row] = []
-        start = max(start, 0)
-        while stop is None or start + len(rows) < stop:
-            where = f"id >= ? AND id < ? ORDER BY id LIMIT {_PAGE}"
-            page = self._select(key, where, span(key, start + len(rows), stop))
-            rows += page
-            if rows and rows[-1].index != start + len(rows) - 1:
-                raise StoreError("the store is damaged: a message is missing")
-            if len(page) < _PAGE:
-                break
+        for first in range(start, stop, _PAGE):
+            rows += self._select(key, "id >= ? AND id < ?", span(key, first, min(first + _PAGE, stop)))
+        if len(rows) < stop - start:
+            raise StoreError("the store is damaged: a message is missing")
         return rows
 
     def rows_at(self, key: int, indices: Sequence[int]) -> list[Row]:

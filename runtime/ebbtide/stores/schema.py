@@ -14,6 +14,7 @@ CREATE TABLE ebbtide_conversations (
     format TEXT NOT NULL,
     revision {int} NOT NULL,
     base_revision {int} NOT NULL,
+    length {int} NOT NULL DEFAULT 0,
     truncated_at {int} NOT NULL DEFAULT 0,
     indexed {int} NOT NULL DEFAULT 0,
     name {bytes} NOT NULL

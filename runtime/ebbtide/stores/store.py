@@ -58,6 +58,7 @@ class SqlStore:
             key = _create(session, new_name, source[0][0], revision, base=base, settings=settings)
             if key is None:
                 raise Conflict("a conversation with the new id exists already")
+            session.run("UPDATE ebbtide_conversations SET length = ? WHERE key = ?", [length, key])
             session.run(
                 "INSERT INTO ebbtide_messages SELECT id + ?, revision, size, stamp, blob_paths, body "
                 "FROM ebbtide_messages WHERE id >= ? AND id < ?",
