@@ -1,0 +1,5 @@
+"""The `ebbtide` command."""
+
+from .run import main
+
+__all__ = ["main"]

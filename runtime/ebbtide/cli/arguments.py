@@ -1,0 +1,50 @@
+"""What the command line accepts."""
+
+import argparse
+from importlib.metadata import version
+from pathlib import Path
+
+from ..formats import FORMATS
+from ..simulation import POLICIES
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        prog="ebbtide", description="Keeps an LLM conversation inside its context window."
+    )
+    top.add_argument("--version", action="version", version=f"ebbtide {version('ebbtide')}")
+    commands = top.add_subparsers(dest="command", metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+
+    command("demo", "watch a scripted agent outgrow its window; needs no key, file or network")
+
+    replay = command("replay", "play a saved conversation through the runtime, against a simulated provider")
+    replay.add_argument(
+        "file",
+        metavar="FILE",
+        help="a request body, a list of messages, JSON Lines or an export; - for stdin",
+    )
+    replay.add_argument("--window", type=_tokens, metavar="N", help="default: the file's, else the model's")
+    replay.add_argument("--format", choices=FORMATS, help="default: inferred from the file")
+    replay.add_argument("--model", metavar="M", help="default: the file's")
+    replay.add_argument("--policy", choices=POLICIES, default="default")
+
+    inspect = command("inspect", "list a store's conversations, or show one; never writes to the store")
+    export = command("export", "print a stored conversation as JSON that replay reads")
+    for reader, ids in ((inspect, "?"), (export, None)):
+        reader.add_argument("store", metavar="STORE", help="a SQLite file or a postgresql:// URL")
+        reader.add_argument("id", metavar="ID", nargs=ids, help="a conversation's id")
+
+    for reporter in (replay, inspect):
+        reporter.add_argument("--json", action="store_true", help="print JSON instead of tables")
+        reporter.add_argument("--html", type=Path, metavar="FILE", help="also write a report with charts")
+    return top
+
+
+def _tokens(text: str) -> int:
+    digits, factor = (text[:-1], 1000) if text.lower().endswith("k") else (text, 1)
+    if not digits.isdecimal() or not int(digits):
+        raise argparse.ArgumentTypeError(f"expected a number of tokens, such as 32000 or 32k, not {text!r}")
+    return int(digits) * factor
