@@ -49,7 +49,8 @@ def fit(items: Sequence[T], render: Callable[[Sequence[T]], str], tokens: float,
     return Shown("", 0)
 
 
-def write(digest: Digest, layout: Layout) -> Shown:
+def write(digest: Digest, layout: Layout) -> tuple[Shown, list[str]]:
+    """The checkpoint, and the names for which it had no room."""
     count = layout.count
     preface = _PREFACE.format(upto=digest.upto, hint=layout.hint)
     left = layout.cap - count(wrap(CHECKPOINT, f"{preface}\n"))
@@ -106,10 +107,14 @@ def write(digest: Digest, layout: Layout) -> Shown:
         *names_in("\n".join((root, current, ruled, noted, narrative, excerpts, calls, paths))),
     }
     names = [name for name in digest.names if name not in told]
-    index = take(1, names, lambda kept: wrap("exact-names", " ".join(kept)))
+    index = take(1, names, name_list)
     sections = (preface, root, ruled, noted, narrative, excerpts, calls, paths, index, current)
     text = wrap(CHECKPOINT, "\n".join(filter(None, sections)) + ("" if any(sections[1:]) else "\n"))
-    return Shown(text, layout.cap - left)
+    return Shown(text, layout.cap - left), names[index.count(" ") + bool(index) :]
+
+
+def name_list(names: Sequence[str]) -> str:
+    return wrap("exact-names", " ".join(names))
 
 
 def _from_both_ends(items: Sequence[Quote]) -> list[Quote]:

@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 from .. import previews
 from ..budget.rules import gauge
 from ..frames import escape
-from ..message import OWN_TEXT, Entry
+from ..message import OWN_TEXT, Entry, Shown
 from ..ports import Setup
 from ..reasoning import after_edit
 from ..view import Snapshot, Step, is_standing, opening_length
@@ -18,6 +18,10 @@ from .names import entry_names, names_in
 from .room import legal_cut, measure, tail_cut
 from .squeeze import squeeze
 from .strategies import STRATEGIES, Draft
+
+_EVIDENCE_FRAME = 30  # tokens
+_SNIPPETS_SHARE = 0.4
+_INDEX_TOKENS = 10_000
 
 
 class CompressionResult(Struct, frozen=True):
@@ -157,7 +161,8 @@ def _head(draft: Draft, digest: Digest) -> tuple[Step, ...]:
     lasting = _lasting(draft, min(free - room.total(goal), room.target / 3))
     spare = room.target - room.total((*tail, *request, *goal, *lasting)) - room.checkpoint
     snippets = evidence.ranked_snippets(digest.reads)
-    quoted = checkpoint.fit(snippets, evidence.render, min(room.evidence, spare) - 8, setup.count)
+    share = min(room.evidence, spare) - _EVIDENCE_FRAME
+    quoted = checkpoint.fit(snippets, evidence.render, share * _SNIPPETS_SHARE, setup.count)
     layout = checkpoint.Layout(
         int(room.checkpoint) - 8,
         setup.count,
@@ -168,9 +173,14 @@ def _head(draft: Draft, digest: Digest) -> tuple[Step, ...]:
         _names_shown((*goal, *request, *tail)).union(names_in(quoted.text)),
     )
     born = 0  # before anything that a reply in flight could follow
-    written = [Step("checkpoint", born, shown=checkpoint.write(digest, layout), digested=True).weighed()]
-    if quoted.text:
-        written.append(Step("evidence", born, shown=quoted, digested=True).weighed())
+    shown, more_names = checkpoint.write(digest, layout)
+    written = [Step("checkpoint", born, shown=shown, digested=True).weighed()]
+    # Small windows need a larger index than their checkpoint holds.
+    for_names = min(share - quoted.tokens, _INDEX_TOKENS - room.checkpoint) if digest.calls else 0
+    named = checkpoint.fit(more_names, checkpoint.name_list, for_names, setup.count)
+    if quoted.text or named.text:
+        shown = Shown(evidence.frame(quoted.text, named.text), quoted.tokens + named.tokens + _EVIDENCE_FRAME)
+        written.append(Step("evidence", born, shown=shown, digested=True).weighed())
     return (*steps[:opening], *goal, *written, *lasting, *request)
 
 
