@@ -18,7 +18,7 @@ from .logs import logger
 T = TypeVar("T")
 M = TypeVar("M")
 
-_BURST = 64  # messages handled before other tasks get a turn
+_BURST = 8  # messages handled before other tasks get a turn
 
 
 class Promise(Generic[T]):
@@ -63,6 +63,7 @@ class Actor(ABC, Generic[M]):
 
     def __init__(self) -> None:
         self._send, self._receive = anyio.create_memory_object_stream[M | _Flush](math.inf)
+        self._queued = 0
         self._closed = False
 
     @abstractmethod
@@ -77,11 +78,12 @@ class Actor(ABC, Generic[M]):
         if self._closed:
             _refuse(message, Error("the runtime is closed"))
         else:
+            self._queued += 1
             self._send.send_nowait(message)
 
     async def flush(self) -> None:
         """Returns once all earlier messages are handled."""
-        reply = Promise[None]()
+        reply: Promise[None] = Promise()
         self.tell(_Flush(reply))
         await reply.result()
 
@@ -89,12 +91,13 @@ class Actor(ABC, Generic[M]):
         try:
             while True:
                 self._supervise(await self._receive.receive())
-                for _ in range(min(_BURST, self._receive.statistics().current_buffer_used)):
+                for _ in range(min(_BURST, self._queued)):
                     self._supervise(self._receive.receive_nowait())
         finally:
             self._close()
 
     def _supervise(self, message: M | _Flush) -> None:
+        self._queued -= 1
         if isinstance(message, _Flush):
             return message.reply.keep(None)
         try:

@@ -44,7 +44,7 @@ class Threads:
 
     async def run(self, function: Callable[..., T], *args: Any) -> T:
         """A cancelled caller leaves at once; the job still runs to its end."""
-        reply = Promise[T]()
+        reply: Promise[T] = Promise()
         self.start(
             partial(function, *args),
             lambda outcome: reply.fail(outcome) if isinstance(outcome, Exception) else reply.keep(outcome),

@@ -1,6 +1,7 @@
 """The request assembler: awaits a snapshot that is valid and fits, and renders it."""
 
 import time
+from functools import partial
 from typing import cast
 
 from msgspec import Struct
@@ -53,6 +54,7 @@ async def counted(host: Host, setup: Setup, text: str) -> int:
 
 
 async def assemble(host: Host, name: str, setup: Setup, stream: bool, context: str | None) -> Request:
+    host.check_open()
     started, note = time.perf_counter(), None
     if context:
         if not isinstance(context, str):
@@ -64,10 +66,12 @@ async def assemble(host: Host, name: str, setup: Setup, stream: bool, context: s
     forced: list[int] = []  # the log's length at each forced compaction
     may_compact = True
     while True:
-        written = await host.ask(name, setup, lambda view: _make_ready(view, setup, note), watched=True)  # noqa: B023
-        snapshot = written.snapshot
-        if written.changed and _make_ready(snapshot, setup, note):
-            continue
+        snapshot = host.transcript.current(name, setup)
+        if snapshot is None or _make_ready(setup, note, snapshot):
+            written = await host.ask(name, setup, partial(_make_ready, setup, note), watched=True)
+            snapshot = written.snapshot
+            if written.changed and _make_ready(setup, note, snapshot):
+                continue
         note = None
         reading = budget.gauge(snapshot, setup)
         if reading.pressure >= setup.policy.hard_ratio:
@@ -76,7 +80,7 @@ async def assemble(host: Host, name: str, setup: Setup, stream: bool, context: s
             forced.append(snapshot.length)
             await host.compact(name, snapshot, setup, "hard-limit")
             continue
-        reply = Promise[Planned | None]()
+        reply: Promise[Planned | None] = Promise()
         host.planner.tell(PlanRequest(name, snapshot, setup, reading, may_compact and not forced, reply))
         if planned := await reply.result():
             break
@@ -100,7 +104,7 @@ async def assemble(host: Host, name: str, setup: Setup, stream: bool, context: s
     return Request(params, reading.expected, planned.cache, name, snapshot.key, planned.sent)
 
 
-def _make_ready(snapshot: Snapshot, setup: Setup, note: Shown | None) -> Change | None:
+def _make_ready(setup: Setup, note: Shown | None, snapshot: Snapshot) -> Change | None:
     """The next write that the view needs before it is sent. Being stored, it holds for later requests."""
     budget.require_room(snapshot, setup, note.tokens if note else 0)
     if reframed := changes.reframe(snapshot, setup):

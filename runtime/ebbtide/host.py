@@ -48,7 +48,7 @@ class Host:
         self.store, self.workers, self.clock, self._tokenizer = store, workers, clock, tokenizer
         self.leases = Leases(store, workers.readers)
         self.telemetry = Telemetry()
-        self.publish = self.telemetry.tell
+        self.publish = self.telemetry.publish
         self.planner = CachePlanner(self.publish, clock)
         self.budget = BudgetMonitor(self.publish, lambda threshold: self.compactor.tell(threshold))
         self.transcript = Transcript(store, workers, memory, self.publish, self.budget.tell, self._forget)
@@ -133,7 +133,7 @@ class Host:
         await self._door.acquire()
         try:
             self.check_open()
-            reply = Promise[Written]()
+            reply: Promise[Written] = Promise()
             self.transcript.tell(Command(name, setup, decide, reply, watched, opens))
             return await reply.result()
         finally:
@@ -145,7 +145,7 @@ class Host:
     async def compact(
         self, name: str, snapshot: Snapshot, setup: Setup, trigger: Trigger, focus: str | None = None
     ) -> CompressionResult:
-        reply = Promise[CompressionResult]()
+        reply: Promise[CompressionResult] = Promise()
         self.compactor.tell(Compact(name, snapshot, setup, trigger, focus, reply))
         return await reply.result()
 
@@ -154,7 +154,7 @@ class Host:
         while busy:
             await self.ask(name, setup, watched=True)
             await self.budget.flush()
-            reply = Promise[bool]()
+            reply: Promise[bool] = Promise()
             self.compactor.tell(Settle(name, reply))
             busy = await reply.result()
         await self.planner.flush()

@@ -29,6 +29,10 @@ class Telemetry(Actor[Event]):
         if not group:
             self._subscribers.pop(subscription.conversation, None)
 
+    def publish(self, event: Event) -> None:
+        if self._subscribers or is_wanted(_LEVELS.get(type(event), logging.DEBUG)):
+            self.tell(event)
+
     def handle(self, message: Event) -> None:
         for scope in (None, message.conversation):
             for subscription in self._subscribers.get(scope, ()):

@@ -7,7 +7,7 @@ Once accepted, a command runs to its end whether or not its caller is still wait
 
 import time
 from collections import OrderedDict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,6 @@ from ..budget.actor import Changed
 from ..errors import Conflict, Error, StoreError
 from ..events import Event
 from ..mailbox import Actor, Promise
-from ..message import Entry
 from ..ports import Base, Commit, Outcome, Setup, Store, Wire
 from ..threads import Batches, Workers, attempt
 from ..view import Snapshot
@@ -68,11 +67,12 @@ class _Slot:
         self.settings: bytes | None = None
         self.queue: deque[Command] = deque()
         self.verified = False  # the snapshot was checked against the store after the first command arrived
-        self.waiting = 0  # slow jobs in progress
+        self.waiting = False  # for slow work
         self.change = Change()
-        self.outcome: Outcome | Exception = "written"
         self.weight = 0
         self.used = 0.0
+        self.format = ""
+        self.reported: Wire | None = None  # the settings under which the budget monitor knows the snapshot
 
 
 class Transcript(Actor[Command | _Resume]):
@@ -88,15 +88,15 @@ class Transcript(Actor[Command | _Resume]):
         super().__init__()
         self._store, self._workers, self._memory = store, workers, memory
         self._publish, self._changed, self._forget = publish, changed, forget
-        self._commits = Batches[Commit, Outcome](workers.writer, store.commit, 256)
-        self._counts = Batches[tuple[Sequence[Entry], Wire], Any](workers.counter, _count_all, 16)
+        self._commits = Batches[Commit, Outcome](workers.writer, store.commit, 48)
+        self._counts = Batches[Callable[[], None], Any](workers.counter, _count_all, 8)
         self._slots: OrderedDict[str, _Slot] = OrderedDict()
         self._weight = 0
 
     async def ask(
         self, conversation: str, setup: Setup, decide: Decide | None = None, **flags: bool
     ) -> Written:
-        reply = Promise[Written]()
+        reply: Promise[Written] = Promise()
         self.tell(Command(conversation, setup, decide, reply, **flags))
         return await reply.result()
 
@@ -111,6 +111,13 @@ class Transcript(Actor[Command | _Resume]):
         """The snapshot in memory, which may be out of date."""
         return slot.snapshot if (slot := self._slots.get(conversation)) else None
 
+    def current(self, conversation: str, setup: Setup) -> Snapshot | None:
+        """The snapshot, if asking for it would give the same and tell the budget monitor nothing new."""
+        slot = self._slots.get(conversation)
+        if not slot or slot.queue or not (snapshot := slot.snapshot) or slot.reported is not setup.wire:
+            return None
+        return snapshot if self._store.is_current(snapshot.key, snapshot.revision) else None
+
     def handle(self, message: Command | _Resume) -> None:
         if isinstance(message, Command):
             name = message.conversation
@@ -122,7 +129,7 @@ class Transcript(Actor[Command | _Resume]):
             slot = message.slot
             if self._slots.get(slot.name) is not slot:  # from before a restart
                 return
-            slot.waiting -= 1
+            slot.waiting = False
             message.then(slot, message.outcome)
         while slot.queue and not slot.waiting:
             self._begin(slot, slot.queue[0])
@@ -144,10 +151,10 @@ class Transcript(Actor[Command | _Resume]):
 
     def _begin(self, slot: _Slot, command: Command) -> None:
         snapshot = slot.snapshot
-        if snapshot is None:
+        if snapshot is None or slot.format != command.setup.format:  # loading refuses another format
             return self._refresh(slot)
         if command.opens and slot.settings != command.setup.settings:
-            if not slot.verified:  # loading also checks the format
+            if not slot.verified:
                 return self._refresh(slot)
             return self._write(slot, snapshot, Change(settings=command.setup.settings))
         change = attempt(partial(command.decide, snapshot)) if command.decide else None
@@ -159,7 +166,7 @@ class Transcript(Actor[Command | _Resume]):
             self._refresh(slot)
 
     def _resume(self, slot: _Slot, then: Callable[[_Slot, Any], None]) -> Callable[[Any], None]:
-        slot.waiting += 1
+        slot.waiting = True
         return lambda outcome: self.tell(_Resume(slot, then, outcome))
 
     def _refresh(self, slot: _Slot) -> None:
@@ -172,6 +179,7 @@ class Transcript(Actor[Command | _Resume]):
         if slot.snapshot and slot.snapshot.key != loaded.snapshot.key:
             self._forget(slot.name)
         slot.base_revision, slot.settings, slot.verified = loaded.base_revision, loaded.settings, True
+        slot.format = slot.queue[0].setup.format
         self._hold(slot, loaded.snapshot)
 
     def _write(self, slot: _Slot, snapshot: Snapshot, change: Change) -> None:
@@ -194,36 +202,30 @@ class Transcript(Actor[Command | _Resume]):
             settings=change.settings,
             fence=change.fence,
         )
-        slot.change, slot.outcome = change, "written"
+        slot.change = change
         uncounted = [entry for entry in change.entries if not hasattr(entry, "counts")]
         size = sum(entry.size for entry in uncounted)
+        count = partial(records.count_entries, uncounted, setup.wire)
+        done = self._resume(slot, partial(self._committed, commit))
+        counted, committed = _both(done)
+        self._commits.add(commit, committed)
         if size <= _COUNT_INLINE:
-            failure = attempt(partial(records.count_entries, uncounted, setup.wire)) if uncounted else None
-            if failure:
-                return self._finish(slot, failure)
+            counted(attempt(count))
         elif size <= _COUNT_APART:
-            self._counts.add((uncounted, setup.wire), self._resume(slot, self._counted))
+            self._counts.add(count, counted)
         else:
-            job = partial(records.count_entries, uncounted, setup.wire)
-            self._workers.bulk.start(job, self._resume(slot, self._counted))
-        self._commits.add(commit, self._resume(slot, partial(self._committed, commit)))
+            self._workers.bulk.start(count, counted)
 
-    def _counted(self, slot: _Slot, failure: Exception | None) -> None:
-        if failure and slot.outcome == "written":
-            slot.outcome = failure
-        self._conclude(slot)
-
-    def _committed(self, commit: Commit, slot: _Slot, outcome: Outcome | Exception) -> None:
-        if outcome != "written":
-            slot.outcome = outcome
-        elif commit.base:
+    def _committed(
+        self, commit: Commit, slot: _Slot, both: tuple[Exception | None, Outcome | Exception]
+    ) -> None:
+        failure, outcome = both
+        if outcome == "written" and commit.base:
             slot.base_revision = commit.base.revision
-        self._conclude(slot)
+        self._conclude(slot, failure if failure and outcome == "written" else outcome)
 
-    def _conclude(self, slot: _Slot) -> None:
-        if slot.waiting:
-            return
-        snapshot, change, outcome = slot.snapshot, slot.change, slot.outcome
+    def _conclude(self, slot: _Slot, outcome: Outcome | Exception) -> None:
+        snapshot, change = slot.snapshot, slot.change
         assert snapshot
         if isinstance(outcome, Exception):
             self._finish(slot, outcome)
@@ -261,6 +263,7 @@ class Transcript(Actor[Command | _Resume]):
         if isinstance(outcome, Exception):
             return command.reply.fail(outcome)
         if command.watched:
+            slot.reported = command.setup.wire
             self._changed(Changed(slot.name, outcome.snapshot, command.setup))
         command.reply.keep(outcome)
 
@@ -268,6 +271,8 @@ class Transcript(Actor[Command | _Resume]):
         weight = snapshot.load.held + len(snapshot.digest) + _BYTES_PER_STEP * len(snapshot.steps)
         weight += _BYTES_PER_CONVERSATION
         self._weight += weight - slot.weight
+        if snapshot is not slot.snapshot:
+            slot.reported = None
         slot.snapshot, slot.weight = snapshot, weight
 
     def _evict(self) -> None:
@@ -284,8 +289,20 @@ class Transcript(Actor[Command | _Resume]):
         self._forget(slot.name)
 
 
-def _count_all(jobs: list[tuple[Sequence[Entry], Wire]]) -> list[Exception | None]:
-    return [attempt(partial(records.count_entries, *job)) for job in jobs]
+def _count_all(jobs: list[Callable[[], None]]) -> list[Exception | None]:
+    return [attempt(job) for job in jobs]
+
+
+def _both(done: Callable[[Any], None]) -> tuple[Callable[[Any], None], Callable[[Any], None]]:
+    """Two callbacks; the later one calls `done` with both values, so the actor wakes once."""
+    values: dict[int, Any] = {}
+
+    def arrive(place: int, value: Any) -> None:
+        values[place] = value
+        if len(values) == 2:
+            done((values[0], values[1]))
+
+    return partial(arrive, 0), partial(arrive, 1)
 
 
 def _load(store: Store, command: Command, known: Snapshot | None) -> records.Loaded:

@@ -54,6 +54,14 @@ def answers(result: Result, call: Call) -> bool:
     return result.name == call.name and (not result.call_id or call.anonymous)
 
 
+def _goes_on(step: Step, entry: Entry) -> bool:
+    """Whether `entry` is more of the reply in `step`. A recorded reply is complete unless it paused."""
+    if step.kind != "reply" or not entry.message.joins or step.answers or step.shown:
+        return False
+    last = step.entries[-1].stamp
+    return last.paused or last.ticket == entry.stamp.ticket
+
+
 class Builder:
     """A snapshot being changed. Its work is in proportion to the change."""
 
@@ -116,7 +124,7 @@ class Builder:
         self._replied = entry.revision
         self._unanswered += len(entry.message.calls)
         before = steps[position - 1] if position else None
-        if before and before.kind == "reply" and entry.message.joins and not (before.answers or before.shown):
+        if before and _goes_on(before, entry):
             self._replace(position - 1, before.changed(entries=(*before.entries, entry)))
         else:
             self._insert(position, Step("reply", entry.revision, (entry,), (), None, stamp.stale, stamp.flat))

@@ -1,13 +1,14 @@
 """The view as it would be had the log stopped earlier."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec import structs
 
+from ..message import Call
 from ..ports import Reading, Setup
 from ..reasoning import after_edit
 from ..view import Snapshot, Step
-from .edits import Builder
+from .edits import NOT_RUN_YET, Builder, CloseCalls, answers
 from .records import count_entries, to_entry
 
 
@@ -19,15 +20,38 @@ def rewound(reading: Reading, snapshot: Snapshot, setup: Setup, length: int) -> 
     if not length:
         meter = structs.replace(meter, calibration=structs.replace(meter.calibration, anchor=None))
     start = structs.replace(snapshot, epoch=snapshot.epoch + 1, length=length, summary=summary, meter=meter)
-    if length >= max(snapshot.folded, snapshot.narrated):
-        result = start.with_steps(_without_later(snapshot, length) if length else ())
-    else:  # the checkpoint tells of messages that are going
+    if not length:
+        return start.with_steps((), digest=b"", folded=0, narrated=0, compacted_to=0, deferred=())
+    start = structs.replace(start, deferred=(*snapshot.deferred, *_deferred_again(snapshot, length)))
+    steps = tuple(_without_later(snapshot, length))
+    tells_too_much = length < max(snapshot.folded, snapshot.narrated)
+    # A checkpoint leaves out the current request for as long as a user message follows it.
+    lacks_request = snapshot.folded and _holds_request(snapshot.steps) and not _holds_request(steps)
+    if tells_too_much or lacks_request:
         result = _rebuilt(reading, start, setup)
-    calls = {call for step in result.steps for call in step.calls}
-    gone = {call for step in snapshot.steps for call in step.calls} - calls
-    return structs.replace(
-        result, deferred=tuple(call for call in snapshot.deferred if length and call not in gone)
-    )
+        gone = set(start.deferred) - _calls(result.steps)
+    else:
+        result = start.with_steps(steps)
+        gone = _calls(snapshot.steps) - _calls(steps)
+    return structs.replace(result, deferred=tuple(call for call in start.deferred if call not in gone))
+
+
+def _calls(steps: Iterable[Step]) -> set[Call]:
+    return {call for step in steps for call in step.calls}
+
+
+def _holds_request(steps: Iterable[Step]) -> bool:
+    return any(step.kind == "user" and not step.digested for step in steps)
+
+
+def _deferred_again(snapshot: Snapshot, length: int) -> Iterator[Call]:
+    """Calls shown as not run yet, whose results are all going."""
+    late = [a for step in snapshot.steps if step.kind == "late" for a in step.answers]
+    for step in snapshot.steps:
+        for call in (step.calls[a.call] for a in step.answers if a.shown == NOT_RUN_YET):
+            indices = [a.entry.index for a in late if a.entry and a.result and answers(a.result, call)]
+            if indices and min(indices) >= length and call not in snapshot.deferred:
+                yield call
 
 
 def _without_later(snapshot: Snapshot, length: int) -> Iterator[Step]:
@@ -35,14 +59,14 @@ def _without_later(snapshot: Snapshot, length: int) -> Iterator[Step]:
     last_revision = max(kept, default=0)
     for step in snapshot.steps:
         entries = tuple(entry for entry in step.entries if entry.index < length)
-        answers = tuple(a for a in step.answers if a.entry is None or a.entry.index < length)
+        answered = tuple(a for a in step.answers if a.entry is None or a.entry.index < length)
         if step.kind == "note":
             if step.born <= last_revision:
                 yield step
-        elif (entries, answers) == (step.entries, step.answers):
+        elif (entries, answered) == (step.entries, step.answers):
             yield step
         elif entries:
-            real = tuple(answer for answer in answers if answer.entry)
+            real = tuple(answer for answer in answered if answer.entry)
             yield step.changed(
                 entries=entries, answers=real, shown=step.shown if entries == step.entries else None
             )
@@ -52,7 +76,11 @@ def _rebuilt(reading: Reading, snapshot: Snapshot, setup: Setup) -> Snapshot:
     entries = [to_entry(row, setup.wire) for row in reading.rows(snapshot.key, 0, snapshot.length)]
     count_entries(entries, setup.wire)
     builder = Builder(snapshot.with_steps((), digest=b"", folded=0, narrated=0, compacted_to=0))
+    revision = 0
     for entry in entries:
+        if entry.stamp.after is not None and entry.revision != revision:  # its request closed the open calls
+            builder.edit(CloseCalls(), entry.revision)
         builder.add(entry)
+        revision = entry.revision
     rebuilt = builder.finish(snapshot.revision)
     return rebuilt.with_steps(after_edit(rebuilt.steps, setup))
