@@ -55,8 +55,9 @@ def show(rows: list[dict[str, Any]]) -> None:
     print("| Transcript | Policy | Summaries | Requests | Compactions | Bill | Blind calls | Baseline's |")
     print("|---|---|--:|--:|--:|--:|--:|--:|")
     for row in rows:
+        summaries = row["summaries"] if row["summarizer"] else "-"
         print(
-            f"| {row['transcript']:16} | {row['policy']:7} | {row['summaries'] if row['summarizer'] else '-':>3} "
+            f"| {row['transcript']:16} | {row['policy']:7} | {summaries:>3} "
             f"| {row['requests']:5} | {row['compactions']:3} | {row['bill_ratio']:.3f} "
             f"| {row['blind_calls']:3} {row['blind_share']:6.2%} | {row['baseline_blind_share']:6.2%} |"
         )

@@ -1,4 +1,4 @@
-"""Draws a replay. Only numbers and fixed labels go in, so no transcript can reach matplotlib's text parser."""
+"""Draws a replay. Only numbers and fixed labels go in, so matplotlib never parses a transcript's text."""
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure

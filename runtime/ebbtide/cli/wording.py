@@ -12,8 +12,8 @@ _CACHES = {
 
 def overview(report: Report) -> str:
     return (
-        f"{report.model} ({report.format}): {report.messages:,} messages of {report.transcript_tokens:,} tokens, "
-        f"in a window of {report.window:,} with {report.budget:,} for input."
+        f"{report.model} ({report.format}): {report.messages:,} messages of {report.transcript_tokens:,} "
+        f"tokens, in a window of {report.window:,} with {report.budget:,} for input."
     )
 
 
@@ -45,8 +45,8 @@ def compactions(report: Report) -> list[tuple[str, ...]]:
 
 def notes(report: Report) -> list[str]:
     return [
-        f"This is a simulation: no provider was called. Tokens are counted with {report.tokenizer} and billed "
-        f"by {_CACHES[report.cache_model]}, in units of one uncached input token.",
+        f"This is a simulation: no provider was called. Tokens are counted with {report.tokenizer} and "
+        f"billed by {_CACHES[report.cache_model]}, in units of one uncached input token.",
         "The baseline summarises at 85% of the window, keeps 10% and has a perfect five-minute cache.",
         "A blind call uses an exact name from earlier in the conversation that its request no longer shows.",
         *report.assumptions,

@@ -89,7 +89,7 @@ class MarkerCache:
 
 
 class PrefixCache:
-    """An automatic cache: it serves the longest prefix used in the last five minutes, and writes at no premium."""
+    """Automatic: serves the longest prefix used in the last five minutes, and writes at no premium."""
 
     name = "automatic-prefix"
     write_price = 1.0

@@ -17,6 +17,7 @@ from ebbtide_actors.usage import Usage
 from .. import Conversation, Request, Runtime
 from ..counting import load_tokenizer
 from ..formats import FORMATS
+from ..intake import Malformed
 from ..prices import find_listing
 from ..providers import UNKNOWN, find_provider
 from .baseline import Baseline
@@ -145,10 +146,9 @@ class _Player:
     def _parse(self, index: int) -> Message:
         try:
             return self._format.parse(self._recording.messages[index])
-        except InvalidMessage as error:
-            raise BadRecording(
-                f"message {index + 1} is not valid {self._recording.format}: {error}"
-            ) from None
+        except Malformed as fault:
+            cause = fault.public("message")
+            raise BadRecording(f"message {index + 1} is not valid {self._format.name}: {cause}") from None
 
     async def play(self, chat: Conversation, baseline: Baseline) -> int:
         """Returns the number of requests made."""

@@ -6,11 +6,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct, structs
 
-from ebbtide_actors.errors import InvalidMessage
 from ebbtide_actors.message import Json, Message, leaves
 from ebbtide_actors.ports import Counter
 
 from ..formats import FORMATS
+from ..intake import Malformed
 from .names import Names, names_in
 
 SHORT_TTL, LONG_TTL = 300.0, 3600.0
@@ -71,7 +71,7 @@ class Reader:
         for part in _parts(message.get("content")):
             try:
                 blocks.append(self._parsed(role, part, self._format.parse({"role": role, "content": [part]})))
-            except InvalidMessage:  # valid only beside its neighbours
+            except Malformed:  # valid only beside its neighbours
                 blocks.append(self._block(role, part, "\n".join(leaves(part))))
         return blocks
 

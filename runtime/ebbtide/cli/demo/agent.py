@@ -16,15 +16,15 @@ from ..terminal import console
 from . import script
 from .screen import Screen
 
-_WINDOW, _OUTPUT = 16_000, 500
-_PACE = 0.024  # seconds for each word, in a terminal
-_SUMMARY_WORDS = 60  # the summariser takes as long as the model does for this many words
+_WINDOW, _OUTPUT = 48_000, 1_000
+_PACE, _HASTE = 0.024, 0.001  # seconds for each word, in a terminal and elsewhere
+_SUMMARY_WORDS = 56  # the summariser takes as long as the model does for this many words
 
 
 async def run(args: Namespace) -> None:
     out, policy = console(), Policy()
     with Screen(out, policy) as screen:
-        agent = _Agent(screen, _PACE if screen.is_live else 0.0)
+        agent = _Agent(screen, _PACE if screen.is_live else _HASTE)
         async with (
             Runtime(":memory:", tokenizer="estimate", summarizer=agent.summarise) as runtime,
             runtime.subscribe(BudgetLevelChanged, CompactionApplied, CompactionFailed) as events,
@@ -62,7 +62,7 @@ class _Agent:
             raise Error("the demo's model could not read the dropped fact back")
         status = await chat.status()
         self._screen.note(
-            f"{len(self._requests)} requests, the largest {max(self._requests):,} of {status.budget:,} tokens. "
+            f"{len(self._requests)} requests, of {max(self._requests):,} tokens at most. "
             f"All {status.messages} messages are still stored.",
             "bold",
         )
@@ -92,7 +92,7 @@ class _Agent:
                 screen.say("tool", call.arguments["command"])
                 await chat.tool_result(call.id, script.run_command(call.arguments["command"], self._phrase))
             if recalled and not reply.tool_calls:
-                screen.note(f"ebbtide answered {recalled['name']} {recalled['arguments']}.", "green")
+                screen.note(f"ebbtide answered {recalled['name']} {recalled['arguments']}", "green")
             if reply.done:
                 return str(reply.text)
 

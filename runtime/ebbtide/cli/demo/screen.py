@@ -14,7 +14,7 @@ from ..terminal import plain
 
 _INTRO = "The runtime is real; the model, its tool and the summariser are scripted."
 _SPEAKERS = {"user": "bold magenta", "agent": "bold blue", "tool": "dim"}
-_WIDEST, _NOTE_LINES, _FRAME_LINES = 100, 8, 11
+_WIDEST, _NOTE_LINES, _FRAME_LINES = 100, 7, 11
 
 
 class Screen:

@@ -1,4 +1,4 @@
-"""The demo's user, tool and model. The model speaks OpenAI's chat format, and knows only what its request holds."""
+"""The demo's user, tool and model. The model knows only what its request holds."""
 
 import json
 import random
@@ -43,9 +43,9 @@ def run_command(command: str, phrase: str) -> str:
         steps = [
             f"Step {number}: drain one node, upgrade it and wait until it is healthy." for number in range(12)
         ]
-        return "\n".join((*steps[:6], f'The rollback phrase is "{phrase}".', *steps[6:]))
+        return "\n".join(("Deploy notes", *steps, f'The rollback phrase is "{phrase}".'))
     cases = (
-        f"case {number:2} keeps the balance when the call is repeated ... passed" for number in range(22)
+        f"case {number:2} keeps the balance when the call is repeated ... passed" for number in range(74)
     )
     return "\n".join((*cases, "all passed"))
 
@@ -63,12 +63,12 @@ def _decide(messages: list[Json]) -> tuple[str, tuple[str, Json] | None]:
         seen = "\n".join(str(message.get("content")) for message in messages)
         if phrase := _PHRASE.search(seen):
             return f'The rollback phrase is "{phrase[1]}".', None
-        lines = (line for line in seen.split("\n") if _NOTES in line)
-        handles = [handle for line in lines for handle in re.findall(r"trh_\w+", line)]
-        if done or not handles:
-            return "I cannot find it.", None
-        text = f"The notes have left my window, but my checkpoint lists them as {handles[0]}."
-        return text, ("tool_result_read", {"handle": handles[0]})
+        if not done:
+            text = "The notes have left my window, so I will search for them."
+            return text, ("conversation_search", {"query": "deploy notes"})
+        if done == 1 and (handle := re.search(r"trh_\w+", messages[-1]["content"])):
+            return f"They are stored as {handle[0]}.", ("tool_result_read", {"handle": handle[0]})
+        return "I cannot find it.", None
     if _NOTES in request:
         if done:
             return "I have read the notes. What comes next?", None
@@ -76,7 +76,7 @@ def _decide(messages: list[Json]) -> tuple[str, tuple[str, Json] | None]:
     area = next(area for area in _AREAS if area in request)
     if done == len(_SUITES):
         return f"Every {area} suite passes.", None
-    text = f"Nothing has failed so far, so I will run the {_SUITES[done]} suite of {area}."
+    text = f"Nothing has failed yet, so I will run the {_SUITES[done]} suite of {area}."
     return text, ("run_command", {"command": f"pytest tests/{area}/{_SUITES[done]}.py"})
 
 
