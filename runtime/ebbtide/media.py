@@ -12,6 +12,7 @@ from ebbtide_actors.ports import Counter
 from .providers import Traits
 
 _UNSEEN = 3_000  # a file that the provider fetches itself; usage corrects it
+_UNSEEN_SIDE = 2048
 _PDF_PAGE = {"claude": 3_000, "gpt": 2_000, "gemini": 560, "other": 2_000}
 _GEMINI_DETAIL = (("ultra", 2240), ("high", 1120), ("medium", 560), ("low", 280))
 _BYTES_PER_TOKEN = {"audio": 250, "video": 250, "file": 8}
@@ -20,10 +21,7 @@ _HEADER = 512 * 1024  # base64 characters that may precede a picture's dimension
 
 def media_tokens(media: Media, traits: Traits, count: Counter) -> int:
     if media.kind == "image":
-        width, height = imagesize.get(io.BytesIO(_decoded(media.data[:_HEADER]))) if media.data else (-1, -1)
-        return _image(
-            *((width, height) if width > 0 < height else (2048, 2048)), media.detail.lower(), traits
-        )
+        return _image(*_dimensions(media.data), media.detail.lower(), traits)
     if not media.data:
         return _UNSEEN
     if media.kind == "pdf":
@@ -39,6 +37,14 @@ def _decoded(data: str) -> bytes:
         return base64.urlsafe_b64decode(payload[: len(payload) // 4 * 4] + "==")
     except ValueError:
         return b""
+
+
+def _dimensions(data: str) -> tuple[int, int]:
+    try:
+        width, height = map(int, imagesize.get(io.BytesIO(_decoded(data[:_HEADER]))))
+    except Exception:  # the provider is the judge of the file
+        return _UNSEEN_SIDE, _UNSEEN_SIDE
+    return (width, height) if min(width, height) > 0 else (_UNSEEN_SIDE, _UNSEEN_SIDE)
 
 
 def _pages(document: bytes) -> int:

@@ -13,12 +13,11 @@ class Listing(Struct, frozen=True):
     def costs(self, report: Report) -> tuple[float, float]:
         """Dollars as billed, and as they would be with no cache."""
         usage = report.usage
-        cached = {
-            "cache_read_tokens": usage.cache_read_tokens,
-            "cache_write_tokens": usage.cache_write_tokens,
-        }
+        # A gateway that fills a cache and reads it in one call reports the same tokens as both.
+        written = min(usage.cache_write_tokens, usage.input_tokens - usage.cache_read_tokens)
+        cached = {"cache_read_tokens": usage.cache_read_tokens, "cache_write_tokens": written}
         if report.long_writes:
-            cached["cache_write_1h_tokens"] = min(report.long_writes, usage.cache_write_tokens)
+            cached["cache_write_1h_tokens"] = min(report.long_writes, written)
         return self._price(report, **cached), self._price(report)
 
     def _price(self, report: Report, **cached: int) -> float:

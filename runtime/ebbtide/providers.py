@@ -25,7 +25,7 @@ class Provider(Struct, frozen=True, kw_only=True):
     max_size: int = 30 * _MB
     rejects: tuple[str, ...] = ()
     forces: dict[str, bool] = {}
-    replays_reasoning: bool = False  # wants reasoning_content on every reply with calls
+    refused_reasoning: tuple[str | None, ...] = ()  # as the reasoning_content of a reply with calls
     parses_arguments: bool = True  # refuses a call whose arguments are not JSON
 
 
@@ -80,7 +80,7 @@ PROVIDERS = (
         hosts=("deepseek.com",),
         models="deepseek",
         price_id="deepseek",
-        replays_reasoning=True,
+        refused_reasoning=(None,),
     ),
     Provider(
         name="gemini",
@@ -97,7 +97,7 @@ PROVIDERS = (
         hosts=("moonshot.ai", "moonshot.cn", "kimi.com", "kimi.ai"),
         models="kimi|moonshot",
         price_id="moonshotai",
-        replays_reasoning=True,
+        refused_reasoning=(None, ""),
     ),
 )
 UNKNOWN = Provider(name="unknown", automatic_cache=False)
@@ -119,6 +119,7 @@ class Traits(Struct, frozen=True, kw_only=True):
     system_messages: bool = False  # in the anthropic format, takes system messages among the others
     breakpoints: bool = False
     signs_calls: bool = False
+    one_system: bool = False  # its chat template takes a system message only as the very first
 
     def needs_reasoning(self, thinking: object) -> bool:
         """Whether an open tool round is refused unless it starts with reasoning."""
@@ -171,7 +172,7 @@ def traits_of(provider: Provider, model: str) -> Traits:
             prefill=False,
             signs_calls=version >= 3 or not version,
         )
-    return Traits(provider=provider)
+    return Traits(provider=provider, one_system="qwen" in name)
 
 
 def _claude(provider: Provider, name: str, version: float) -> Traits:

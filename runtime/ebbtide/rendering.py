@@ -13,6 +13,7 @@ from .providers import Traits
 from .watched import Seal, watched
 
 OPENER = "(The conversation begins.)"
+CONTINUE = "(Continue.)"
 _AS_TEXT = (
     "A record of your own tool calls and what they returned. It is not from the user; carry on from it."
 )
@@ -24,6 +25,8 @@ class Rendering:
     def __init__(self, format: Format, traits: Traits, resources: str) -> None:
         self._format, self._traits, self._resources = format, traits, resources
         self._valid_id = re.compile(format.call_id_pattern).fullmatch
+        self._one_system = traits.one_system and format.name == "openai-chat"
+        self._hoists = format.user_first or self._one_system
         self._restart(None)
 
     def _restart(self, basis: object) -> None:
@@ -80,11 +83,11 @@ class Rendering:
         done = 0
         for step in snapshot.steps[: opening_length(snapshot.steps)]:
             message = step.entries[0].message
-            if not self._format.user_first:
+            if not self._hoists:
                 self._add(
                     self._format.text_message("system", step.shown.text) if step.shown else message.wire
                 )
-            elif message.other:
+            elif message.other and self._format.user_first:
                 break
             else:
                 self.hoisted.append(step.shown.text if step.shown else message.text)
@@ -112,6 +115,8 @@ class Rendering:
             self._say(step.shown.text)
         elif step.kind == "system" and format.user_first:
             self._waiting.append(format.show(step.entries[0].message.wire))
+        elif step.kind == "system" and self._one_system:
+            self._say(quote("system", step.entries[0].message.text))
         elif rest := step.entries[0].message.rest:
             if before and _shares(before, step) and not before.flat:
                 self._add(format.join(self._messages.pop(), rest))
@@ -166,9 +171,6 @@ class Rendering:
             candidate = f"call_{hashlib.sha256(f'{candidate} {len(self._ids)}'.encode()).hexdigest()[:20]}"
         self._ids[candidate] = None
         return candidate
-
-
-CONTINUE = "(Continue.)"
 
 
 def pin_text(key: str, text: str) -> str:

@@ -16,8 +16,8 @@ from ebbtide_actors.ports import CacheProfile, Counter, Setup
 
 from .formats import find_format
 from .formats.base import Format, drop_markers
-from .formats.reading import as_json
-from .intake import measured, plain
+from .formats.reading import as_json, figure
+from .intake import Malformed, measured, plain
 from .prices import find_listing
 from .providers import Traits, find_provider, traits_of
 from .recall_definitions import RECALL_NAMES, recall_tools
@@ -62,7 +62,13 @@ def checked(given: Settings) -> Settings:
         blocks or isinstance(system, str | None) or (format.name == "gemini" and isinstance(system, dict))
     ):
         raise InvalidMessage("system: must be a string or a list of blocks")
-    options = {key: value for key, value in format.flat_options(options).items() if key != "stream"}
+    if blocks and not all(isinstance(block.get("text", ""), str) for block in system):
+        raise InvalidMessage("system: a block's text must be a string")
+    options = {
+        key: value
+        for key, value in format.flat_options(options).items()
+        if key != "stream" and not (value is None and key in (*format.owned_keys, *format.output_keys))
+    }
     if owned := [key for key in format.owned_keys if key in options]:
         raise InvalidMessage(f"options.{owned[0]}: ebbtide fills this in; it cannot be an option")
     drop_markers(system)
@@ -87,10 +93,7 @@ def build_setup(settings: Settings, tokenizer: str, count: Counter) -> Setup:
         raise InvalidMessage(f"options.{format.output_keys[0]}: must be a number of tokens")
     reserve = max(limits, default=min(_DEFAULT_OUTPUT, max(1, window // 8)))
     if format.name == "anthropic" and not limits:
-        thinking = options.get("thinking")
-        options["max_tokens"] = reserve = reserve + (
-            thinking.get("budget_tokens", 0) if isinstance(thinking, dict) else 0
-        )
+        options["max_tokens"] = reserve = reserve + figure(options, "thinking", "budget_tokens")
     if reserve >= window:
         raise WindowTooSmall(f"the reserved output ({format.output_keys[0]})", reserve, window)
 
@@ -106,10 +109,9 @@ def build_setup(settings: Settings, tokenizer: str, count: Counter) -> Setup:
         "resources": _digest(resources),
         "options": _digest([options.get(key) for key in format.cache_keys]),
     }
-    if traits.binds_reasoning and isinstance(
-        text := options.get("text"), dict
-    ):  # the output format is bound too
-        frame["tools"] = _digest([tools, text.get("format")])
+    text = options.get("text")
+    if traits.binds_reasoning and isinstance(text, dict) and text.get("format"):  # it is bound too
+        frame["tools"] = _digest([tools, text["format"]])
     content = _digest([frame[part] for part in ("tools", "system", "resources")])
     cache = _cache_profile(
         format, traits, f"{provider.name}:{model}:{','.join(sorted(settings.resources))}:{content}"
@@ -163,12 +165,18 @@ def build_setup(settings: Settings, tokenizer: str, count: Counter) -> Setup:
 
 def _tools(format: Format, settings: Settings) -> tuple[list[Json], bool, bool]:
     """The tools in a stable order; whether ebbtide answers the recall tools; whether the model has them."""
-    tools = list(settings.tools)
+    tools = list[Json]()
+    for position, tool in enumerate(settings.tools):
+        try:
+            tools += format.split_tool(tool)
+        except Malformed as fault:
+            raise fault.public(f"tools[{position}]") from None
     own = {name for tool in tools for name in format.tool_names(tool)}
-    offered = (bool(tools) if settings.recall is None else settings.recall) and not own & RECALL_NAMES
+    wanted = format.takes_functions(tools) if settings.recall is None else settings.recall
+    offered = wanted and not own & RECALL_NAMES
     recall = [format.tool(**tool) for tool in recall_tools()] if offered else []
-    tools = sorted(map(format.ordered_tool, tools), key=lambda tool: (format.tool_names(tool), as_json(tool)))
-    return [*tools, *recall], offered, offered or own >= RECALL_NAMES
+    tools.sort(key=lambda tool: (format.tool_names(tool), as_json(tool)))
+    return format.gathered_tools([*tools, *recall]), offered, offered or own >= RECALL_NAMES
 
 
 def _cache_profile(format: Format, traits: Traits, key: str) -> CacheProfile:

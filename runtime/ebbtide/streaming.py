@@ -18,6 +18,7 @@ from .wire import Wire
 E = TypeVar("E")
 
 _SAVE_SECONDS, _CLOSE_SECONDS = 30, 5
+_MISSHAPEN = (LookupError, TypeError, AttributeError)
 # By name, since the HTTP libraries are the application's and not ours to import.
 _BROKEN_CONNECTION = frozenset(
     (
@@ -95,23 +96,28 @@ class Stream(Generic[E]):
             raise
         try:
             self._feed(event)
-        except (LookupError, TypeError, AttributeError) as error:
-            self._ended = True
-            raise InvalidMessage(
-                f"event: not an event of the {self._wire.format.name} format, or out of order"
-            ) from error
+        except _MISSHAPEN as error:
+            raise self._foreign() from error
         return event
+
+    def _foreign(self) -> InvalidMessage:
+        self._ended = True
+        return InvalidMessage(f"event: not an event of the {self._wire.format.name} format, or out of order")
 
     async def _end(self) -> None:
         if self._ended or self.error:
             return
         self._ended = True
-        accumulator = self._accumulator
-        if whole := accumulator.whole():
-            response = self._wire.read_response(whole)
-        else:
-            text = repaired(accumulator.text())
-            said = [self._wire.format.text_message("assistant", text)] if text.strip() else []
-            response = Response(said, INTERRUPTED, accumulator.usage(), "cut")
+        try:
+            response = self._response()
+        except _MISSHAPEN as error:
+            raise self._foreign() from error
         with anyio.fail_after(_SAVE_SECONDS, shield=True):
             self._reply = await self._record(response)
+
+    def _response(self) -> Response:
+        if whole := self._accumulator.whole():
+            return self._wire.read_response(whole)
+        text = repaired(self._accumulator.text())
+        said = [self._wire.format.text_message("assistant", text)] if text.strip() else []
+        return Response(said, INTERRUPTED, self._accumulator.usage(), "cut")

@@ -10,12 +10,13 @@ from ..intake import Malformed
 from ..providers import Traits
 from .anthropic_stream import AnthropicAccumulator, read_usage
 from .base import Accumulator, Answered, Format, Parts, Response
-from .reading import Content, as_json, need, need_name, need_role, refuse_error, result_content
+from .reading import Content, as_json, figure, need, need_name, need_role, refuse_error, result_content
 
 _ROLES: dict[str, Role] = {"user": "user", "assistant": "assistant", "system": "system"}
 _THINKING = ("thinking", "redacted_thinking")
 _UNMARKABLE = (*_THINKING, "compaction", "tool_addition", "tool_removal", "fallback")
 _RESULT_BLOCKS = ("text", "image", "document", "search_result", "tool_reference", "browser_state")
+_SERVER_USES = ("server_tool_use", "mcp_tool_use")
 _EMPTY = {"type": "text", "text": "(empty)"}
 _LEAST_THINKING = 1024
 
@@ -138,16 +139,17 @@ class Anthropic(Format):
         return bool(message["content"][0].get("type") == "compaction")
 
     def flat_options(self, options: Json) -> Json:
-        return {key: value for key, value in options.items() if key != "cache_control"}
+        """Without a top-level marker, which would be a fifth."""
+        flat = {key: value for key, value in options.items() if key != "cache_control"}
+        if isinstance(extra := flat.get("extra_body"), dict):
+            flat["extra_body"] = self.flat_options(extra)
+        return flat
 
     def summary_options(self, options: Json, max_tokens: int) -> Json:
         options = super().summary_options(options, max_tokens)
         if isinstance(config := options.get("output_config"), dict):
             options["output_config"] = {key: value for key, value in config.items() if key != "format"}
-        if (
-            isinstance(thinking := options.get("thinking"), dict)
-            and thinking.get("budget_tokens", 0) >= max_tokens
-        ):
+        if figure(thinking := options.get("thinking", {}), "budget_tokens") >= max_tokens:
             if max_tokens >= 2 * _LEAST_THINKING:
                 options["thinking"] = thinking | {"budget_tokens": max_tokens // 2}
             else:
@@ -172,16 +174,13 @@ class Anthropic(Format):
 
     def read_response(self, response: Json) -> Response:
         refuse_error(response)
-        message = {"role": "assistant", "content": need(response, "content", list)}
+        message: Json = {"role": "assistant", "content": need(response, "content", list)}
         stop = response.get("stop_reason")
         cut = stop in ("max_tokens", "model_context_window_exceeded", "refusal")
         paused = stop in ("pause_turn", "compaction")
-        return Response(
-            [message],
-            stop,
-            read_usage(response.get("usage")),
-            "cut" if cut else "paused" if paused else "whole",
-        )
+        kinds = (block.get("type") for block in message["content"] if isinstance(block, dict))
+        report = read_usage(response.get("usage"), any(kind in _SERVER_USES for kind in kinds))
+        return Response([message], stop, report, "cut" if cut else "paused" if paused else "whole")
 
     def response(self, messages: Sequence[Json], usage: Usage | None, model: str) -> Json:
         content = (

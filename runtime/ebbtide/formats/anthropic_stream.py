@@ -9,7 +9,7 @@ from ebbtide_actors.usage import Report, Usage
 
 from ..intake import plain
 from .base import Accumulator
-from .reading import fields, figure
+from .reading import fields, figure, objects
 
 _PIECES = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
 
@@ -21,16 +21,16 @@ def _usage(counts: Any) -> Usage:
     )
 
 
-def read_usage(counts: Any) -> Report | None:
+def read_usage(counts: Any, ran_tools: bool = False) -> Report | None:
     if not isinstance(counts, dict):
         return None
     usage = _usage(counts)
     occupancy = usage.input_tokens
-    iterations = [item for item in counts.get("iterations") or () if isinstance(item, dict)]
+    iterations = objects(counts.get("iterations"))
     server_tools = counts.get("server_tool_use")
     if iterations:
         occupancy = _usage(iterations[0]).input_tokens if iterations[0].get("type") == "message" else 0
-    elif isinstance(server_tools, dict) and any(server_tools.values()):
+    elif ran_tools or (isinstance(server_tools, dict) and any(server_tools.values())):
         occupancy = 0  # a sum over the server's rounds
     long_writes = figure(counts, "cache_creation", "ephemeral_1h_input_tokens")
     return Report(usage, occupancy, long_writes, counts.get("cache_read_input_tokens") is not None)

@@ -132,16 +132,25 @@ class Format(ABC):
         inner = tool.get("function") or tool.get("custom") or tool
         return [str(inner.get("name") or tool.get("type") or "")] if isinstance(inner, dict) else [""]
 
-    def ordered_tool(self, tool: Json) -> Json:
-        """For formats in which one tool holds several functions."""
-        return tool
+    def takes_functions(self, tools: Sequence[Json]) -> bool:
+        """Whether functions of ours can stand beside the caller's tools."""
+        return bool(tools)
+
+    def gathered_tools(self, tools: list[Json]) -> list[Json]:
+        """For formats in which one tool holds all the functions."""
+        return tools
+
+    def split_tool(self, tool: Json) -> list[Json]:
+        """A tool for each function that this one holds. Raises `Malformed`."""
+        return [tool]
 
     def reply_text(self, message: Message) -> str:
         """The text as it was streamed: blocks split by citations run on."""
         content = message.wire.get("content", message.wire.get("parts"))
-        if not isinstance(content, list) or len(content) < 2:
+        if not message.text or not isinstance(content, list) or len(content) < 2:
             return message.text
-        return "".join(str(block.get("text") or "") for block in content if not block.get("thought"))
+        said = (block.get("text") or block.get("refusal") for block in content if not block.get("thought"))
+        return "".join(text for text in said if isinstance(text, str))
 
     def flat_options(self, options: Json) -> Json:
         return options
@@ -165,3 +174,5 @@ def drop_markers(item: Any) -> None:
         for key in ("content", "output", "tool_calls"):
             if isinstance(item.get(key), list):
                 drop_markers(item[key])
+        if item.get("type") == "document":
+            drop_markers(item.get("source"))

@@ -1,5 +1,6 @@
 """Gemini's generateContent. The API and its SDK take both camelCase and snake_case, so this reads both."""
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from ..providers import Traits
 from .base import Accumulator, Answered, Format, Parts, Response
 from .reading import Content, as_json, each, fields, figure, need, need_name, need_role, refuse_error, within
 
-_ROLES: dict[str, Role] = {"user": "user", "model": "assistant"}
+_ROLES: dict[str, Role] = {"user": "user", "model": "assistant", "tool": "user", "function": "user"}
 _CALL, _RESPONSE = ("functionCall", "function_call"), ("functionResponse", "function_response")
 _SIGNATURE = ("thoughtSignature", "thought_signature")
 _MEDIA = ("inlineData", "inline_data", "fileData", "file_data")
@@ -27,10 +28,15 @@ def _key(item: Json, spellings: tuple[str, ...]) -> str | None:
     return None
 
 
+@functools.lru_cache(maxsize=256)
+def _snake_key(key: str) -> str:
+    return re.sub("(?<=[a-z])([A-Z])", r"_\1", key).lower()
+
+
 def _snake(item: Any) -> Json:
     """An object's own keys in snake_case."""
     pairs = item.items() if isinstance(item, dict) else ()
-    return {re.sub("(?<=[a-z])([A-Z])", r"_\1", key).lower(): value for key, value in pairs}
+    return {_snake_key(key): value for key, value in pairs}
 
 
 def _read_part(content: Content, part: Json) -> None:
@@ -69,6 +75,11 @@ def _read_result(content: Content, part: Json, response: Json) -> None:
     )
 
 
+def _filled(parts: list[Json]) -> list[Json]:
+    """A part that holds nothing is refused."""
+    return [part for part in parts if any(value not in (None, "") for value in part.values())]
+
+
 def _read_usage(metadata: Any) -> Report | None:
     if not (counts := _snake(metadata)):
         return None
@@ -95,7 +106,7 @@ class Gemini(Format):
     user_first = True
 
     def parse(self, message: Json) -> Message:
-        role, content = need_role(message, _ROLES) if "role" in message else "user", Content()
+        role, content = need_role(message, _ROLES) if message.get("role") else "user", Content()
         each(message, "parts", lambda part: _read_part(content, part))
         if role == "user" and not message["parts"]:
             raise Malformed(".parts", "must not be empty")
@@ -132,13 +143,25 @@ class Gemini(Format):
         key = _key(tool, _DECLARATIONS)
         return [str(item.get("name")) for item in tool[key]] if key else [next(iter(tool), "")]
 
-    def ordered_tool(self, tool: Json) -> Json:
-        key = _key(tool, _DECLARATIONS)
-        return tool | {key: sorted(tool[key], key=lambda item: str(item.get("name")))} if key else tool
+    def takes_functions(self, tools: Sequence[Json]) -> bool:
+        """Built-in tools mix with functions only on some models, and only when asked to."""
+        return any(_key(tool, _DECLARATIONS) for tool in tools)
+
+    def split_tool(self, tool: Json) -> list[Json]:
+        if not (key := _key(tool, _DECLARATIONS)):
+            return [tool]
+        each(tool, key, lambda declaration: need_name(declaration, "name"))
+        rest = {name: value for name, value in tool.items() if name != key and value is not None}
+        return [{key: [declaration]} for declaration in tool[key]] + ([rest] if rest else [])
+
+    def gathered_tools(self, tools: list[Json]) -> list[Json]:
+        """Vertex refuses functions that are spread over several tools."""
+        declared = [one for tool in tools if (key := _key(tool, _DECLARATIONS)) for one in tool[key]]
+        others = [tool for tool in tools if not _key(tool, _DECLARATIONS)]
+        return [{_DECLARATIONS[0]: declared}, *others] if declared else others
 
     def show(self, message: Json) -> Json:
-        parts = [part for part in message["parts"] if part != {"text": ""}]
-        return {"role": "user", **message, "parts": parts or [{"text": "(empty)"}]}
+        return message | {"role": "user", "parts": _filled(message["parts"]) or [{"text": "(empty)"}]}
 
     def show_reply(
         self, messages: Sequence[Message], ids: Sequence[str], stripped: bool, traits: Traits
@@ -154,8 +177,8 @@ class Gemini(Format):
                 if signs and not _key(part, _SIGNATURE):  # a call that another model made
                     part = part | {_SIGNATURE[0]: _STAND_IN_SIGNATURE}
                 signs = False
-            if part not in ({}, {"text": ""}):
-                parts.append(part)
+            parts.append(part)
+        parts = _filled(parts)
         return [messages[0].wire | {"parts": parts}] if parts else []
 
     def show_results(self, answers: Sequence[Answered]) -> list[Json]:
@@ -171,11 +194,13 @@ class Gemini(Format):
             if answer.text is not None:
                 response.pop("parts", None)
                 response["response"] = {"output": answer.text}
+            elif response.get("response") is None:
+                response["response"] = {}
             parts.append(part | {key: response})
         return [{"role": "user", "parts": parts}]
 
     def join(self, results: Json, rest: Json) -> Json:
-        return results | {"parts": results["parts"] + rest["parts"]}
+        return results | {"parts": results["parts"] + _filled(rest["parts"])}
 
     def flat_options(self, options: Json) -> Json:
         flat = _snake(options)

@@ -21,6 +21,7 @@ from .reading import (
     need,
     need_name,
     need_role,
+    objects,
     refuse_error,
     result_content,
     within,
@@ -28,7 +29,10 @@ from .reading import (
 
 _ROLES: dict[str, Role] = ROLES | {"tool": "user", "function": "user"}
 _REASONING = ("reasoning_content", "reasoning", "reasoning_details")
-_READ = frozenset(("role", "content", "tool_calls", "refusal", "annotations", "audio", *_REASONING))
+_REPORTS = ("executed_tools", "channel")  # Groq's account of a reply, which no request has a place for
+_READ = frozenset(
+    ("role", "content", "tool_calls", "refusal", "annotations", "audio", *_REASONING, *_REPORTS)
+)
 _VOID_IF_EMPTY = ("tool_calls", "function_call", "audio")
 
 
@@ -53,6 +57,8 @@ class OpenAIChat(Format):
         if message["role"] == "tool":
             result = content.result(need_name(message, "tool_call_id"), message)
             return Message(role, message, None, results=(result,))
+        if role != "assistant" and message["content"] == []:
+            raise Malformed(".content", "must not be empty")
         if role == "assistant":
             if not any(
                 key in message for key in ("content", "tool_calls", "refusal", "audio", "function_call")
@@ -63,7 +69,12 @@ class OpenAIChat(Format):
             if isinstance(message.get("refusal"), str):
                 content.texts.append(message["refusal"])
             if any(message.get(key) for key in _REASONING):
-                content.add_thought(message.get("reasoning_content") or message.get("reasoning"))
+                details = objects(message.get("reasoning_details"))
+                told = "".join(str(item.get("text") or item.get("summary") or "") for item in details)
+                sealed = "".join(str(item.get("data") or "") for item in details)
+                content.add_thought(
+                    message.get("reasoning_content") or message.get("reasoning") or told, sealed
+                )
         elif message.get("tool_calls"):
             raise Malformed(".tool_calls", "belongs in an assistant message")
         if unknown := {key: value for key, value in message.items() if key not in _READ and value}:
@@ -96,6 +107,10 @@ class OpenAIChat(Format):
             for key, value in message.wire.items()
             if (value or key not in _VOID_IF_EMPTY) and not (stripped and key in _REASONING)
         }
+        for key in _REPORTS:
+            shown.pop(key, None)
+        if shown.get("content") == []:
+            shown["content"] = None
         if not message.calls:
             return (
                 [shown]
@@ -108,25 +123,27 @@ class OpenAIChat(Format):
             if broken and (not call.arguments or call.parsed_arguments() is call.arguments):
                 repaired = as_json({"invalid_json": call.arguments} if call.arguments else {})
                 wire["function"] = wire["function"] | {"arguments": repaired}
-        if traits.provider.replays_reasoning and not shown.get("reasoning_content"):
+        if shown.get("reasoning_content") in traits.provider.refused_reasoning:
             shown["reasoning_content"] = " "
         return [shown]
 
     def show_results(self, answers: Sequence[Answered]) -> list[Json]:
-        return [
-            (answer.block or {"role": "tool"})
-            | {"tool_call_id": answer.wire_id}
-            | ({} if answer.text is None else {"content": answer.text})
-            for answer in answers
-        ]
+        shown = []
+        for answer in answers:
+            message = answer.block or {"role": "tool"}
+            content = (message["content"] or "") if answer.text is None else answer.text
+            shown.append(message | {"tool_call_id": answer.wire_id, "content": content})
+        return shown
 
     def params(self, parts: Parts) -> Json:
         messages, opening = parts.messages, parts.opening
         if parts.system:
             system = as_parts(parts.system, "text") if parts.traits.breakpoints else parts.system
+            if parts.traits.one_system and not isinstance(system, str):
+                system = "\n\n".join(block.get("text", "") for block in system)
             messages.insert(0, {"role": "system", "content": system})
             opening += 1
-        mark_opening(messages, opening, parts)
+        mark_opening(messages, opening, parts, "text")
         params = common_params(parts)
         if params.get("stream"):
             params["stream_options"] = {"include_usage": True, **(params.get("stream_options") or {})}
@@ -140,6 +157,8 @@ class OpenAIChat(Format):
         if not choices or not isinstance(choices[0], dict) or not isinstance(choices[0].get("message"), dict):
             raise Malformed(".choices[0].message", "is missing")
         message, stop = choices[0]["message"], choices[0].get("finish_reason")
+        if stop == "error":  # a gateway's upstream failed after the headers had gone out
+            raise Malformed(".choices[0].finish_reason", "this is a provider's error, not a reply")
         message.pop("parsed", None)
         if message.get("role") is None:
             message["role"] = "assistant"

@@ -47,8 +47,17 @@ def _merge_item(items: list[Any], item: Any) -> None:
         known := next((k for k in reversed(items) if isinstance(k, dict) and continued(k)), None)
     ):
         _merge(known, item)
+    elif _is_thinking(item) and items and _is_thinking(items[-1]):
+        items[-1]["thinking"] += item["thinking"]
     else:
         items.append(item)
+
+
+def _is_thinking(part: Any) -> bool:
+    """Mistral streams one thinking part as many, without an index."""
+    return (
+        isinstance(part, dict) and part.get("type") == "thinking" and isinstance(part.get("thinking"), list)
+    )
 
 
 class ChatAccumulator(Accumulator):
@@ -58,18 +67,28 @@ class ChatAccumulator(Accumulator):
         self._arguments: dict[int, list[str]] = {}  # by position in the message's calls
         self._finish: str | None = None
         self._usage: Any = None
+        self._timings: Any = None
+        self._others: list[tuple[str, Any]] = []  # merged at the end, off the path of the tokens
+        self._totalled = False
 
     def feed(self, event: Any) -> None:
         chunk = _all_fields(event)
-        if chunk.get("usage"):
-            self._usage = plain(chunk["usage"], "event")
+        if "chunk" in chunk:  # the SDK's stream helper wraps each chunk, and adds events that repeat it
+            chunk = _all_fields(chunk["chunk"])
+        choices = chunk.get("choices")
+        if usage := chunk.get("usage") or ("x_groq" in chunk and fields(chunk["x_groq"] or {}).get("usage")):
+            self._usage, self._timings, self._totalled = usage, chunk.get("timings"), not choices
         if chunk.get("error"):
             self.error = plain({"error": chunk["error"]}, "event")
-        for choice in chunk.get("choices") or ():
-            choice = fields(choice)
+        for given in choices or ():
+            choice = fields(given)
             if choice.get("index"):
                 continue
-            self._finish = choice.get("finish_reason") or self._finish
+            if finish := choice.get("finish_reason"):
+                self._finish = finish
+                self._usage = _all_fields(given).get("usage") or self._usage  # Kimi
+                if finish == "error":
+                    self.error = self.error or plain({"error": _all_fields(given).get("error")}, "event")
             for key, piece in _all_fields(choice.get("delta") or {}).items():
                 if piece is None:
                     continue
@@ -79,7 +98,7 @@ class ChatAccumulator(Accumulator):
                     for call in piece:
                         self._feed_call(call)
                 elif key != "role":
-                    _merge(self._message, {key: plain(piece, "event")})
+                    self._others.append((key, piece))
 
     def _feed_call(self, call: Any) -> None:
         found, calls = fields(call), self._message.setdefault("tool_calls", [])
@@ -101,22 +120,29 @@ class ChatAccumulator(Accumulator):
         self._arguments.clear()
 
     def whole(self) -> Json | None:
-        if self._finish is None:
+        if self._finish is None and not self._totalled:  # the chunk with only usage is the last one
             return None
         self._flush_arguments()
+        for key, piece in self._others:
+            _merge(self._message, {key: plain(piece, "event")})
+        self._others.clear()
         message: Json = {"role": "assistant", "content": None} | self._message
         for key, pieces in self._pieces.items():
             text, blocks = "".join(pieces), message.get(key)
-            message[key] = [*blocks, {"type": "text", "text": text}] if isinstance(blocks, list) else text
+            if not isinstance(blocks, list):
+                message[key] = text
+            elif text:
+                message[key] = [*blocks, {"type": "text", "text": text}]
         for call in message.get("tool_calls") or ():
             call.pop("index", None)
             call["type"] = call.get("type") or "function"
             if isinstance(function := call.get("function"), dict):
                 function["arguments"] = function.get("arguments") or ""
-        return {"choices": [{"message": message, "finish_reason": self._finish}], "usage": self._usage}
+        choice = {"message": message, "finish_reason": self._finish}
+        return {"choices": [choice], "usage": self._usage, "timings": self._timings}
 
     def text(self) -> str:
         return "".join(self._pieces.get("content", ()))
 
     def usage(self) -> Report | None:
-        return inclusive_report(self._usage, "prompt_tokens", "completion_tokens")
+        return inclusive_report(plain(self._usage, "event"), "prompt_tokens", "completion_tokens")

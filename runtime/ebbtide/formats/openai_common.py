@@ -5,7 +5,7 @@ import hashlib
 from ebbtide_actors.message import Json, Role
 
 from .base import Parts
-from .reading import Content, need
+from .reading import Content, need, objects
 
 ROLES: dict[str, Role] = {"user": "user", "assistant": "assistant", "system": "system", "developer": "system"}
 _KEY_LENGTH = 64
@@ -25,6 +25,10 @@ def read_part(content: Content, part: Json) -> None:
         content.add_media("pdf", inner.get("file_data"))
     elif kind in ("input_audio", "video_url", "document_url"):
         content.add_media(kind, inner.get("data") or inner.get("url") or inner.get(kind))
+    elif kind == "thinking":  # Mistral
+        thought = part.get("thinking")
+        texts = (str(piece.get("text", "")) for piece in objects(thought))
+        content.add_thought(thought if isinstance(thought, str) else "".join(texts))
     else:
         content.add_unknown(part)
 
@@ -47,11 +51,14 @@ def as_parts(content: str | list[Json], text_type: str) -> list[Json]:
     return [{"type": text_type, "text": content}] if isinstance(content, str) else content
 
 
-def mark_opening(messages: list[Json], opening: int, parts: Parts) -> None:
+def mark_opening(messages: list[Json], opening: int, parts: Parts, text_type: str) -> None:
     """A breakpoint after the stable prefix, which would otherwise never be written on its own.
 
     The provider's implicit breakpoint covers the growing end of the request.
     """
+    last = messages[opening - 1] if opening and parts.traits.breakpoints else {}
+    if isinstance(last.get("content"), str):  # marked or not, so that the marker is all that ever changes
+        messages[opening - 1] = last | {"content": as_parts(last["content"], text_type)}
     if parts.cache.mode != "explicit":
         return
     for position in reversed(range(opening)):

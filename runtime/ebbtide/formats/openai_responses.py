@@ -22,6 +22,7 @@ from .reading import (
     need,
     need_name,
     need_role,
+    objects,
     refuse_error,
     result_content,
 )
@@ -89,8 +90,8 @@ class OpenAIResponses(Format):
             name = need_name(message, "name") if named else kind.removesuffix("_call")
             content.calls.append(Call(need_name(message, "call_id"), name, arguments, kind))
         elif kind == "reasoning":
-            parts = [*(message.get("content") or ()), *(message.get("summary") or ())]
-            text = "\n".join(str(part.get("text", "")) for part in parts if isinstance(part, dict))
+            parts = objects(message.get("content")) + objects(message.get("summary"))
+            text = "\n".join(str(part.get("text", "")) for part in parts)
             content.add_thought(text, message.get("encrypted_content"))
         elif kind == "image_generation_call":
             content.add_media("image", message.get("result"))
@@ -176,7 +177,7 @@ class OpenAIResponses(Format):
             opening += 1
         elif parts.system or parts.traits.provider.name == "codex":
             params["instructions"] = parts.system or ""
-        mark_opening(items, opening, parts)
+        mark_opening(items, opening, parts, "input_text")
         return params | {"input": items}
 
     def read_response(self, response: Json) -> Response:
@@ -195,9 +196,8 @@ class OpenAIResponses(Format):
             for i in items
             if not (isinstance(i, dict) and "call_id" in i and i.get("status") == "incomplete")
         ]
-        return Response(
-            whole, (response.get("incomplete_details") or {}).get("reason") or status, report, "cut"
-        )
+        details = response.get("incomplete_details")
+        return Response(whole, (isinstance(details, dict) and details.get("reason")) or status, report, "cut")
 
     def response(self, messages: Sequence[Json], usage: Usage | None, model: str) -> Json:
         counts = usage and inclusive_usage(usage, "input_tokens", "output_tokens")

@@ -45,6 +45,11 @@ def need_role(message: Json, roles: dict[str, Role]) -> Role:
     return roles[role]
 
 
+def objects(value: Any) -> list[Json]:
+    """The objects in a list that may be absent, or no list at all."""
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
 def within(item: Json, key: str, read: Callable[[Json], T]) -> T:
     inner = need(item, key, dict)
     try:
@@ -176,7 +181,7 @@ def inclusive_report(usage: Any, input_key: str, output_key: str) -> Report | No
         or figure(usage, "timings", "cache_n")
     )
     tokens = max(tokens, read + figure(usage, "prompt_cache_miss_tokens"))
-    written = min(figure(usage, details, "cache_write_tokens"), tokens - read)
+    written = min(figure(usage, details, "cache_write_tokens"), tokens)
     return Report(
         Usage(tokens, figure(usage, output_key), read, written),
         tokens,
