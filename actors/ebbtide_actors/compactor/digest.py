@@ -165,20 +165,16 @@ def _score_names(digest: Digest, steps: Sequence[Step], upto: int) -> None:
             recency = weight(entry.index)
             # One name in a long listing is less likely to matter than one in a short answer.
             for group, worth in ((said, _SAID), (seen, _SEEN)):
-                score = worth * recency / (1 + len(group) / 60) ** 0.5
+                score = 8 * worth * recency / (1 + len(group) / 60) ** 0.5
+                # Room in the index is tokens, and names led by digits are seldom used again.
                 for name in group:
-                    names[name] = names.get(name, 0.0) + score * _thrift(name)
+                    names[name] = names.get(name, 0.0) + score / (len(name) + (8 if name > ":" else 32))
             for call in entry.message.calls:
                 for path in paths_in(call.arguments.replace("\\n", " ")):
                     paths[path] = paths.get(path, 0.0) + recency
         if position % 8 == 7:
             breathe()
     digest.names, digest.paths = _best(names, _MOST_NAMES), _best(paths, _MOST_PATHS)
-
-
-def _thrift(name: str) -> float:
-    """Room in the index is tokens: long names cost more, and those led by digits are seldom used again."""
-    return (8 if name[0] > "9" else 3) / (len(name) + 8)
 
 
 def _best(scores: dict[str, float], most: int) -> dict[str, float]:

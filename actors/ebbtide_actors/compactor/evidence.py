@@ -1,7 +1,7 @@
 """Evidence: quotable snippets of what the agent read."""
 
 import hashlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import msgspec
 from msgspec import Struct
@@ -10,7 +10,7 @@ from ..frames import clip, quote, wrap
 from ..message import Call
 from ..policy import Policy
 from ..view import Step
-from .names import entry_names, names_in
+from .names import entry_names, words_in
 
 ENTRIES, SNIPPETS, SNIPPET_CHARACTERS = 12, 4, 1_200
 _SCANNED = 40  # snippets considered in one result
@@ -53,7 +53,7 @@ def collect(known: Sequence[Evidence], steps: Sequence[Step], policy: Policy) ->
     return [*found.values(), *(item for item in known if item.key not in found)][:ENTRIES]
 
 
-def _snippets(text: str, used: Collection[str]) -> tuple[str, ...]:
+def _snippets(text: str, used: set[str]) -> tuple[str, ...]:
     """Pieces cut at line ends, those first whose names the agent went on to use."""
     pieces: list[str] = []
     start = 0
@@ -63,7 +63,7 @@ def _snippets(text: str, used: Collection[str]) -> tuple[str, ...]:
             end = text.rfind("\n", start + SNIPPET_CHARACTERS // 2, end) + 1 or end
         pieces.append(text[start:end].strip("\n"))
         start = end
-    pieces.sort(key=lambda piece: -sum(name in used for name in names_in(piece)))
+    pieces.sort(key=lambda piece: -len(used.intersection(words_in(piece))))
     return tuple(filter(str.strip, pieces))[:SNIPPETS]
 
 

@@ -9,12 +9,15 @@ from ..message import Entry
 
 _WORD = frozenset((string.ascii_letters + string.digits + "_.-").encode())
 _SPLIT = bytes(byte if byte in _WORD else 32 for byte in range(256))
-_EXACT = re.compile(r"[\d_.-]|.[A-Z]").search
 _PATH = re.compile(
     r"(?<![\w./:-])(?:~|\.{1,2})?/?(?:[\w.@-]{1,80}/){1,20}[\w.@-]{1,80}\.\w{1,8}(?![\w/])", re.ASCII
 )
 _SLICE = 32_000
 _MOST = 400_000  # characters read of one text; search finds the rest
+
+
+def words_in(text: str) -> list[str]:
+    return text.encode().translate(_SPLIT).decode().split()
 
 
 def names_in(text: str) -> list[str]:
@@ -23,10 +26,13 @@ def names_in(text: str) -> list[str]:
     for start in range(0, min(len(text), _MOST), _SLICE):
         if start:
             breathe()
-        words = text[start : start + _SLICE + 80].encode().translate(_SPLIT).decode().split()
-        for word in dict.fromkeys(words[1:] if start else words):
-            if len(word) > 5 and 5 < len(word := word.strip(".-")) < 81 and _EXACT(word):
-                found[word] = None
+        words = words_in(text[start : start + _SLICE + 80])
+        longer = [word.strip(".-") for word in dict.fromkeys(words[1:] if start else words) if len(word) > 5]
+        found |= {
+            word: None
+            for word in longer
+            if not (word.isalpha() and (word.islower() or word.istitle())) and 5 < len(word) < 81
+        }
     return list(found)
 
 
