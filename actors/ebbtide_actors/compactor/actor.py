@@ -55,8 +55,9 @@ class _Ended(Struct, frozen=True):
 
 
 class _Work:
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, key: int) -> None:
+        self.name, self.key = name, key
+        self.forgotten = False
         self.latest: Threshold | None = None
         self.tasks: list[str] = []
         self.settlers: list[Promise[bool]] = []
@@ -106,11 +107,13 @@ class Compactor(Actor[Threshold | Compact | Settle | Forget | _Ended]):
             return work.settlers.append(message.reply) if work and work.tasks else message.reply.keep(False)
         if isinstance(message, Forget):
             if work and work.tasks:
-                work.latest = None
+                work.latest, work.forgotten = None, True
             elif work:
                 del self._work[name]
             return
-        work = work or self._work.setdefault(name, _Work(name))
+        if work is None or work.key != message.snapshot.key:  # the id may have been deleted and used again
+            work = self._work[name] = _Work(name, message.snapshot.key)
+        work.forgotten = False
         if isinstance(message, Compact):
             self._spawn(work, "demand", partial(self._on_demand, work, message))
         else:
@@ -177,6 +180,8 @@ class Compactor(Actor[Threshold | Compact | Settle | Forget | _Ended]):
             for settler in work.settlers:
                 settler.keep(True)
             work.settlers = []
+            if work.forgotten and self._work.get(work.name) is work:
+                del self._work[work.name]
 
     async def _index(self, key: int) -> None:
         while not await self._workers.background.run(self._store.index_some, key):

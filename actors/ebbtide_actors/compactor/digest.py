@@ -13,6 +13,7 @@ from msgspec import Struct, structs
 from ..frames import CHECKPOINT, clip
 from ..message import Entry
 from ..policy import Policy
+from ..transcript.edits import NOT_RUN_YET
 from ..view import Step
 from . import evidence
 from .names import breathe, entry_names, names_in, paths_in
@@ -145,7 +146,8 @@ def _call_notes(steps: Sequence[Step], policy: Policy) -> list[CallNote]:
                     outcome = f"error: {clip(' '.join(result.text[:400].split()), 80)}"
                 notes.append(CallNote(entry.index, described, outcome, entry.handle(answer.slot), key))
             else:
-                notes.append(CallNote(step.entries[0].index, described, "no result", "", ""))
+                outcome = "not run yet" if answer.shown == NOT_RUN_YET else "no result"
+                notes.append(CallNote(step.entries[0].index, described, outcome, "", ""))
     return notes[::-1]
 
 
