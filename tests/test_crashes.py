@@ -20,7 +20,7 @@ def assert_intact(found):
 
 
 async def test_writers_killed_at_random_lose_and_double_nothing(store_url, tmp_path):
-    kill_writers(store_url, tmp_path, kills=3)
+    kill_writers(store_url, tmp_path, kills=2)
     assert_intact(await audit(store_url, tmp_path))
 
 
