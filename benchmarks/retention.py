@@ -29,10 +29,11 @@ async def measure(
     corpus: Path, windows: Sequence[int] = WINDOWS, policy: str = "default"
 ) -> list[dict[str, Any]]:
     """For each window, a row for each transcript and then one whose `transcript` is "total"."""
-    recordings, rows = long_transcripts(corpus, ["anthropic", "openai-responses"]), []
+    recordings = long_transcripts(corpus, ["anthropic", "openai-responses"])
+    rows: list[dict[str, Any]] = []
     for window in windows:
         setting = {"window": window, "policy": policy}
-        group = [
+        group: list[dict[str, Any]] = [
             {"transcript": name, **setting, **await measure_one(recording, window, POLICIES[policy])}
             for name, recording in recordings.items()
         ]
@@ -81,6 +82,7 @@ async def read_back(store: Path, recording: Recording, last_request: dict[str, A
     exact = []
     async with ebbtide.Runtime(store) as runtime:
         chat = await runtime.get(CONVERSATION)
+        assert chat
         for index, message in enumerate(map(wire.parse, recording.messages)):
             for slot, result in enumerate(message.results):
                 if (result.call_id, result.text) not in shown:

@@ -83,7 +83,7 @@ def test_names():
 
 
 def test_the_baseline_by_hand():
-    baseline = Baseline(100_000, [Block(0, 1000)], words)
+    baseline = Baseline(100_000, [Block(0, 1000)], words, cache_minimum=512)
 
     def step(now, names=()):
         baseline.add(Message("user", {}, None), [Block(0, 10_000, frozenset(names))])
@@ -178,3 +178,10 @@ async def test_a_call_is_blind_when_its_name_has_left_the_request(window, blind)
     messages[-2]["content"][0]["input"] = {"path": names}
     report = await replay(from_json(messages), window=window, tokenizer="estimate")
     assert report.blind_calls == blind
+
+
+@pytest.mark.anyio
+async def test_a_conversation_too_short_to_cache_costs_what_the_baseline_does():
+    messages = [{"role": role, "content": "Hello"} for role in ("user", "assistant") * 3]
+    report = await replay(from_json(messages), tokenizer="estimate")
+    assert (report.bill_ratio, report.hit_ratio, report.baseline_hit_ratio) == (1, 0, 0)

@@ -1,7 +1,7 @@
 """The usual practice, to compare with: summarise at 85% of the window and keep the last 10%.
 
 The summary is 3,000 tokens from an uncached call, and is credited with 1,000 tokens of the best names.
-The cache is perfect for five minutes: it needs no markers and has no minimum.
+The cache is perfect for five minutes: from the provider's minimum on, it needs no markers and never misses.
 """
 
 from collections import defaultdict
@@ -29,8 +29,8 @@ class _Item(Struct, frozen=True, gc=False):
 
 
 class Baseline:
-    def __init__(self, window: int, head: list[Block], count: Counter) -> None:
-        self._window, self._count = window, count
+    def __init__(self, window: int, head: list[Block], count: Counter, cache_minimum: int) -> None:
+        self._window, self._count, self._minimum = window, count, cache_minimum
         self._head, self._head_names = size(head), _union(head)
         # In a small window a summary of full size would itself set off the next one.
         self._summary_tokens = min(_SUMMARY_TOKENS, int(_KEEP * window))
@@ -54,9 +54,10 @@ class Baseline:
     def request(self, now: float) -> tuple[Charge, float]:
         """The next request's input, and the cost of the summary that it had to wait for."""
         summary_cost = self._summarise() if self._size() >= _TRIGGER * self._window else 0.0
-        tokens, read = self._size(), self._cached if now - self._cached_at <= SHORT_TTL else 0
+        is_live = now - self._cached_at <= SHORT_TTL and self._cached >= self._minimum
+        tokens, read = self._size(), self._cached if is_live else 0
         self._cached, self._cached_at = tokens, now
-        return Charge(tokens, read, tokens - read), summary_cost
+        return Charge(tokens, read, tokens - read if tokens >= self._minimum else 0), summary_cost
 
     def shown(self) -> list[Names]:
         return [self._head_names, self._summary.names, *(item.names for item in self._kept)]

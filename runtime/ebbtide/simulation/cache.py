@@ -34,6 +34,7 @@ class Charge(Struct, frozen=True, gc=False):
 class Cache(Protocol):
     name: str
     write_price: float
+    minimum: int
 
     def charge(self, blocks: list[Block], now: float) -> Charge: ...
 
@@ -60,15 +61,13 @@ class MarkerCache:
 
     def __init__(self, model: str) -> None:
         matches = (tokens for pattern, tokens in _MINIMUMS if re.search(pattern, model))
-        self._minimum = next(matches, _USUAL_MINIMUM)
+        self.minimum = next(matches, _USUAL_MINIMUM)
         self._prefixes = _Prefixes()
         self._entries: dict[int, tuple[float, float]] = {}  # when it was last used, and its TTL
 
     def charge(self, blocks: list[Block], now: float) -> Charge:
         prefixes, ends = self._prefixes.of(blocks), list(accumulate(block.tokens for block in blocks))
-        markers = {
-            at: block.ttl for at, block in enumerate(blocks) if block.ttl and ends[at] >= self._minimum
-        }
+        markers = {at: block.ttl for at, block in enumerate(blocks) if block.ttl and ends[at] >= self.minimum}
         read = 0
         for marker in markers:
             for at in range(marker, max(marker - _LOOK_BACK, -1), -1):
@@ -93,6 +92,7 @@ class PrefixCache:
 
     name = "automatic-prefix"
     write_price = 1.0
+    minimum = _USUAL_MINIMUM
 
     def __init__(self) -> None:
         self._prefixes = _Prefixes()
@@ -102,9 +102,9 @@ class PrefixCache:
         prefixes, tokens, read = self._prefixes.of(blocks), 0, 0
         for prefix, block in zip(prefixes, blocks, strict=True):
             tokens += block.tokens
-            if tokens >= _USUAL_MINIMUM and self._expiries.get(prefix, now - 1) >= now:
+            if tokens >= self.minimum and self._expiries.get(prefix, now - 1) >= now:
                 read = tokens
-        if tokens < _USUAL_MINIMUM:
+        if tokens < self.minimum:
             return Charge(tokens)
         self._expiries.update(dict.fromkeys(prefixes, now + SHORT_TTL))
         return Charge(tokens, read, tokens - read)

@@ -80,7 +80,7 @@ async def replay(
             recall=any(message.calls for message in player.messages) or None,
         )
         budget = (await chat.status()).budget
-        baseline = Baseline(window, player.head, player.reader.tokens)
+        baseline = Baseline(window, player.head, player.reader.tokens, player.cache.minimum)
         journal = Journal()
         await journal.keep(runtime, lambda: player.play(chat, baseline))
 

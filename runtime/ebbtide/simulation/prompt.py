@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct, structs
 
-from ebbtide_actors.message import Json, Message, leaves
+from ebbtide_actors.message import Json, leaves
 from ebbtide_actors.ports import Counter
 
 from ..formats import FORMATS
@@ -31,7 +31,7 @@ class Reader:
     """Counts each distinct piece of content once, however many requests repeat it."""
 
     def __init__(self, format: str, count: Counter, ratio: float = 1.0) -> None:
-        self._name, self._format = format, FORMATS[format]
+        self._format = FORMATS[format]
         self._count, self._ratio = count, ratio
         self._identities: dict[bytes, int] = {}
         self._messages: dict[bytes, list[Block]] = {}
@@ -65,17 +65,16 @@ class Reader:
         return self._messages[key]
 
     def _split(self, message: Json) -> list[Block]:
-        if self._name != "anthropic":
-            return [self._parsed("item", message, self._format.parse(message))]
-        blocks, role = [], message["role"]
-        for part in _parts(message.get("content")):
-            try:
-                blocks.append(self._parsed(role, part, self._format.parse({"role": role, "content": [part]})))
-            except Malformed:  # valid only beside its neighbours
-                blocks.append(self._block(role, part, "\n".join(leaves(part))))
-        return blocks
+        if self._format.name != "anthropic":
+            return [self._parsed("item", message, message)]
+        role, parts = message["role"], _parts(message.get("content"))
+        return [self._parsed(role, part, {"role": role, "content": [part]}) for part in parts]
 
-    def _parsed(self, place: str, value: Json, message: Message) -> Block:
+    def _parsed(self, place: str, value: Json, wire: Json) -> Block:
+        try:
+            message = self._format.parse(wire)
+        except Malformed:  # counting is the job here, not validation
+            return self._block(place, value, "\n".join(leaves(value)))
         results = (result.text for result in message.results)
         text = "\n".join(filter(None, (message.reasoning, message.own_text(), *results)))
         tokens, names = self._measure(text)

@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import math
 import zlib
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -14,7 +13,7 @@ from ebbtide_actors.errors import Error
 from ebbtide_actors.message import Json
 
 from ..formats import FORMATS
-from ..intake import plain
+from ..intake import plain, repaired
 
 _USUAL_MODELS = {
     "anthropic": "claude-sonnet-4-5",
@@ -62,7 +61,6 @@ class _Body(Struct):
     times: list[float | None] | None = None
     window: Annotated[int, Meta(gt=0)] | None = None
     options: Json | None = None
-    config: Json | None = None
     generation_config: Json | None = msgspec.field(default=None, name="generationConfig")
 
 
@@ -104,7 +102,9 @@ def _not_json(error: json.JSONDecodeError, line: int) -> BadRecording:
 
 
 def from_json(value: Any, *, format: str | None = None, model: str | None = None) -> Recording:
-    raw = _as_body(value)
+    raw = {repaired(key): _admitted(field, key) for key, field in _as_body(value).items()}
+    if isinstance(raw.get("config"), dict):  # where Gemini's SDK has what a REST body has at the top
+        raw = raw["config"] | raw
     try:
         body = msgspec.convert(raw, _Body)
     except msgspec.ValidationError as error:
@@ -112,7 +112,7 @@ def from_json(value: Any, *, format: str | None = None, model: str | None = None
     listed = body.messages or body.input or body.contents
     if not listed:
         raise BadRecording("the conversation has no messages")
-    model = model or body.model
+    model = repaired(model) if model else body.model
     format = format or body.format or _infer_format(body, model)
     if format not in FORMATS:
         raise BadRecording(f"unknown format {format!r}; pass --format with one of {', '.join(FORMATS)}")
@@ -125,8 +125,7 @@ def from_json(value: Any, *, format: str | None = None, model: str | None = None
     if all(time is None for time in body.times or ()):
         assumptions.append("The file has no times, so no pause lets the cache expire.")
 
-    # Gemini's settings are at the top of a REST body, and under `config` in the SDK's arguments.
-    gemini = raw | (body.generation_config or {}) | (body.config or {})
+    gemini = raw | (body.generation_config or {})
     options = {name: raw[name] for name in _OPTIONS if raw.get(name) is not None}
     if format == "gemini" and (limit := gemini.get("max_output_tokens") or gemini.get("maxOutputTokens")):
         options = {"config": {"max_output_tokens": limit}}
@@ -134,14 +133,21 @@ def from_json(value: Any, *, format: str | None = None, model: str | None = None
     return Recording(
         format=format,
         model=model,
-        messages=[plain(message, f"message {number}") for number, message in enumerate(messages, 1)],
+        messages=messages,
         times=_fill_times(body.times, len(messages)),
-        system=plain(body.system or body.instructions or instruction, "system"),
-        tools=plain(body.tools or gemini.get("tools") or [], "tools"),
+        system=body.system or body.instructions or instruction,
+        tools=body.tools or [],
         window=body.window,
         options=body.options or options,
         assumptions=tuple(assumptions),
     )
+
+
+def _admitted(field: Any, name: str) -> Any:
+    """As the runtime would take it in. Item by item, because its size limit is for one message."""
+    if isinstance(field, list):
+        return [plain(item, f"{name}[{position}]") for position, item in enumerate(field)]
+    return plain(field, name)
 
 
 def _holds_messages(value: Any) -> bool:
@@ -203,8 +209,6 @@ def _fill_times(times: list[float | None] | None, length: int) -> list[float]:
     if len(times) != length:
         raise BadRecording(f'"times" has {len(times)} items for {length} messages')
     known = [time for time in times if time is not None]
-    if not all(map(math.isfinite, known)):
-        raise BadRecording('"times" must hold finite numbers of seconds')
     filled, now = [], known[0] if known else 0.0
     for time in times:
         now = now if time is None else max(now, time)
