@@ -5,7 +5,8 @@ import inspect
 import os
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from ebbtide_actors.message import Call, Entry, Json, Stamp
 from ebbtide_actors.policy import Policy
 from ebbtide_actors.ports import Setup, SummaryJob
 from ebbtide_actors.transcript import changes, records
-from ebbtide_actors.transcript.edits import advance
+from ebbtide_actors.transcript.edits import Builder, CloseCalls, advance
 from ebbtide_actors.view import Snapshot, Summary
 
 from .counting import Tokenizer, load_tokenizer
@@ -135,6 +136,7 @@ class ContextManager:
         self._calls: dict[tuple[str, str], Call] = {}  # so that a result may come after its call was folded
         self._saved: dict[str, None] = {}
         self._compressed_at: float | None = None
+        self._in_reply = False  # in some formats a reply is several messages
 
     def add_message(self, *messages: Any) -> None:
         arrivals = [self._wire.admit(message, f"messages[{at}]") for at, message in enumerate(messages)]
@@ -146,14 +148,27 @@ class ContextManager:
         except changes.UnknownCall as unknown:
             raise InvalidMessage(str(unknown)) from None
         records.count_entries(entries, self._wire)
-        self._view = advance(self._view, self._view.revision + 1, entries, ())
+        builder, revision = Builder(self._view), self._view.revision + 1
+        for entry in entries:
+            is_reply = entry.message.role == "assistant"
+            if is_reply and not self._in_reply:  # the conversation has moved on from any open call
+                builder.edit(CloseCalls(), revision)
+            builder.add(entry)
+            self._in_reply = is_reply
+        self._view = builder.finish(revision)
         self._calls |= {
             (c.id, c.name): structs.replace(c, arguments="") for e in entries for c in e.message.calls
         }
         if self.compressor.summarizer:
             self._unsummarised += entries
 
+    def _close_abandoned_calls(self) -> None:
+        """A call that others have spoken after would make the list invalid, and no cut may pass it."""
+        if self._view.unanswered and not self._view.steps[-1].open_calls:
+            self._view = advance(self._view, self._view.revision + 1, (), [CloseCalls()])
+
     def get_messages(self) -> list[Json]:
+        self._close_abandoned_calls()
         messages = self._rendering.render(self._view)
         return [
             *(self._wire.format.text_message("system", text) for text in self._rendering.hoisted),
@@ -168,13 +183,14 @@ class ContextManager:
 
     @property
     def state(self) -> ContextState:
-        view = self._view
+        messages, view = self.get_messages(), self._view
         return ContextState(
-            self.get_messages(), view.load.tokens, view.compactions, list(self._saved), self._compressed_at
+            messages, view.load.tokens, view.compactions, list(self._saved), self._compressed_at
         )
 
     def compress(self) -> CompressionResult:
         """Raises `WindowTooSmall`, and changes nothing, if what may not be touched is over `max_tokens`."""
+        self._close_abandoned_calls()
         before = self._view
         proposal = self._plan() if before.steps else None
         after = plan.apply(self._view, self._setup, proposal) if proposal and proposal.saved > 0 else None
@@ -216,7 +232,7 @@ class ContextManager:
             while entries := [entry for entry in self._unsummarised if entry.index < upto]:
                 piece = summaries.next_piece(view, self._setup, view.summary, entries, None)
                 if inspect.isawaitable(answer := summarizer(piece.job)):
-                    answer = anyio.run(_awaited, answer, self._setup.policy.summary_timeout)
+                    answer = _wait_for(answer, self._setup.policy.summary_timeout)
                 summary = Summary(piece.upto, view.generation, summaries.accept(answer, piece, self._setup))
                 self._view = view = structs.replace(view, summary=summary)
                 self._unsummarised = [entry for entry in self._unsummarised if entry.index >= piece.upto]
@@ -225,6 +241,12 @@ class ContextManager:
         return structs.replace(draft, summary=view.summary)
 
 
-async def _awaited(answer: Any, seconds: float) -> Any:
-    with anyio.fail_after(seconds):
-        return await answer
+def _wait_for(answer: Awaitable[Any], seconds: float) -> Any:
+    """On a thread of its own, because the caller's may already be running an event loop."""
+
+    async def wait() -> Any:
+        with anyio.fail_after(seconds):
+            return await answer
+
+    with ThreadPoolExecutor(1, "ebbtide-summary") as thread:
+        return thread.submit(anyio.run, wait).result()

@@ -46,7 +46,7 @@ def _arguments(arguments: Any) -> Json:
             if isinstance(arguments, str)
             else msgspec.convert(arguments, dict)
         )
-    except msgspec.MsgspecError:
+    except (msgspec.MsgspecError, RecursionError):
         raise _Refusal("the arguments must be a JSON object") from None
 
 
@@ -74,18 +74,19 @@ def _result(archive: Archive, given: Json) -> str:
         raise _Refusal(f"{error}. Copy the handle exactly, or find it with {SEARCH}") from None
     if path := _string(given, "path"):
         text = _at_path(text, path)
-    if wanted := _string(given, "filter").casefold():
+    if wanted := _string(given, "filter"):
+        pattern = re.compile(f"{re.escape(wanted)}.{{0,300}}", re.IGNORECASE)
         lines = enumerate(text.split("\n"), 1)
-        found = (f"{number}: {_around(line, wanted)}" for number, line in lines if wanted in line.casefold())
+        found = (f"{number}: {_around(line, pattern)}" for number, line in lines if pattern.search(line))
         text = "\n".join(found) or "No line holds that text."
     return text
 
 
-def _around(line: str, wanted: str) -> str:
+def _around(line: str, pattern: re.Pattern[str]) -> str:
     """A long line is cut down to its matches."""
     if len(line) <= 1_000:
         return line
-    matches = re.finditer(f"{re.escape(wanted)}.{{0,300}}", line, re.IGNORECASE)
+    matches = pattern.finditer(line)
     return " […] ".join(line[max(0, match.start() - 200) : match.end()] for match in matches)
 
 

@@ -1,9 +1,11 @@
 """Makes the log follow a list that the caller owns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ebbtide_actors.errors import Conflict
+import anyio
+
+from ebbtide_actors.errors import Conflict, InvalidMessage
 from ebbtide_actors.message import Json
 from ebbtide_actors.ports import Setup
 from ebbtide_actors.transcript.changes import Change
@@ -20,7 +22,15 @@ _COMPARE_INLINE = 3_000  # messages
 
 
 async def sync(host: Host, name: str, setup: Setup, messages: Sequence[Any], may_rewind: bool) -> list[int]:
-    messages = list(messages)
+    if isinstance(messages, str | bytes | Mapping) or not isinstance(messages, Iterable):
+        raise InvalidMessage(f"messages: must be a list, not {type(messages).__name__}")
+    with anyio.CancelScope() as scope:
+        return await _follow(host, name, setup, list(messages), may_rewind, scope)
+
+
+async def _follow(
+    host: Host, name: str, setup: Setup, messages: list[Any], may_rewind: bool, scope: anyio.CancelScope
+) -> list[int]:
     while True:
         archive = await host.archive(name, setup)
         seen, log = archive.snapshot, await _mirror(host, name, archive)
@@ -35,13 +45,18 @@ async def sync(host: Host, name: str, setup: Setup, messages: Sequence[Any], may
         arrivals = await admit(host, setup, messages[shared:], first=shared)
         if shared < len(log):
             await host.workers.bulk.run(archive.check_pairs, arrivals, shared)  # before anything is dropped
+            scope.shield = True  # a cancelled caller must not leave the log cut but not yet refilled
             await rewind(host, name, setup, shared, seen)
             continue
 
         def unchanged(now: Snapshot, seen: Snapshot = seen) -> bool:
             return (now.key, now.epoch, now.length) == (seen.key, seen.epoch, seen.length)
 
-        written = await append(host, name, setup, arrivals, wanted=unchanged)
+        try:
+            written = await append(host, name, setup, arrivals, wanted=unchanged)
+        except InvalidMessage:  # it counts from the first new message, and the caller from the first of all
+            await host.workers.bulk.run(archive.check_pairs, arrivals, shared)
+            raise
         if written.changed:
             _remember(host, name, seen, log + [arrival.message.wire for arrival in arrivals])
         if written.changed or not arrivals:
