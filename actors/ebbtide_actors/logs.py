@@ -1,20 +1,27 @@
-"""The logger. ebbtide never configures logging."""
+"""Logging. ebbtide never configures it."""
 
 import logging
+import sys
+from contextlib import suppress
 from typing import Any
-
-import structlog
 
 _STANDARD = logging.getLogger("ebbtide")
 
 
-def logger() -> Any:
-    if structlog.is_configured():
-        return structlog.get_logger("ebbtide")
-    # Unconfigured, structlog prints every level to stdout, which belongs to the application.
-    return structlog.wrap_logger(_STANDARD, [structlog.processors.KeyValueRenderer(key_order=["event"])])
+def _structlog() -> Any:
+    """structlog, if the application has configured it. Unconfigured, it prints every level to stdout."""
+    module = sys.modules.get("structlog")
+    return module if module and getattr(module, "is_configured", bool)() else None
 
 
-def is_wanted(level: int) -> bool:
+def is_wanted(severity: int) -> bool:
     """Saves building a line that nobody would see."""
-    return structlog.is_configured() or _STANDARD.isEnabledFor(level)
+    return bool(_structlog()) or _STANDARD.isEnabledFor(severity)
+
+
+def log(severity: int, event: str, **fields: Any) -> None:
+    with suppress(Exception):  # the application's processors are no reason to stop
+        if structlog := _structlog():
+            structlog.get_logger("ebbtide").log(severity, event, **fields)
+        else:
+            _STANDARD.log(severity, "%s %s", event, " ".join(f"{k}={v!r}" for k, v in fields.items()))

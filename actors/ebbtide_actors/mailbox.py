@@ -4,6 +4,7 @@ Mailboxes are unbounded, so that actors in a cycle never wait for each other. Th
 at the door instead.
 """
 
+import logging
 import math
 from abc import ABC, abstractmethod
 from typing import Any, Generic, TypeVar
@@ -13,7 +14,7 @@ from anyio.abc import TaskGroup
 from msgspec import Struct
 
 from .errors import Error
-from .logs import logger
+from .logs import log
 
 T = TypeVar("T")
 M = TypeVar("M")
@@ -104,7 +105,7 @@ class Actor(ABC, Generic[M]):
             self.handle(message)
         except Exception as cause:
             name = type(self).__name__
-            logger().error("actor restarted", actor=name, error=type(cause).__name__)
+            log(logging.ERROR, "actor restarted", actor=name, error=type(cause).__name__)
             error = Error(f"the {name} actor failed and was restarted")
             error.__cause__ = cause
             _refuse(message, error)

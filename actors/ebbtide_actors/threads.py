@@ -51,20 +51,8 @@ class Threads:
         )
         return await reply.result()
 
-    async def aclose(self) -> None:
-        """Finishes the jobs already started and joins the threads."""
-        closed = anyio.Event()
-
-        def close() -> None:
-            self._pool.shutdown()
-            self.on_loop(closed.set)
-
-        closer = threading.Thread(target=close, name="ebbtide-close")
-        closer.start()
-        try:
-            await closed.wait()
-        finally:
-            closer.join()
+    def join(self) -> None:
+        self._pool.shutdown()
 
 
 class Batches(Generic[T, R]):
@@ -113,8 +101,20 @@ class Workers:
         self.background = Threads("background", 1)  # work for which nobody is waiting
 
     async def aclose(self) -> None:
-        for threads in (self.writer, self.counter, self.background, self.bulk, self.readers):
-            await threads.aclose()
+        """Finishes the jobs already started and joins the threads, however often it is cancelled."""
+        closed = anyio.Event()
+
+        def close() -> None:
+            for threads in (self.writer, self.counter, self.background, self.bulk, self.readers):
+                threads.join()
+            self.writer.on_loop(closed.set)
+
+        closer = threading.Thread(target=close, name="ebbtide-close")
+        closer.start()
+        try:
+            await closed.wait()
+        finally:
+            closer.join()
 
 
 def attempt(job: Callable[[], T]) -> T | Exception:

@@ -127,7 +127,9 @@ class Conversation:
         archive = await self._host.archive(self.id, self._setup)
         entries = await self._host.workers.bulk.run(archive.entries)
         stored = msgspec.json.decode(self._setup.settings)
-        return {key: stored[key] for key in ("format", "model", "system", "tools", "options")} | {
+        return {
+            key: stored[key] for key in ("format", "model", "system", "tools", "resources", "options")
+        } | {
             "window": self._setup.window,
             "messages": [entry.message.wire for entry in entries],
             "times": [entry.stamp.at for entry in entries],

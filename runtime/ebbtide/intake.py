@@ -134,9 +134,9 @@ def _simplified(item: Any) -> Any:
 
 def dump(model: Any) -> Any:
     """An SDK object as it would go over the wire."""
-    # Google's SDK sets fields to None that were never on the wire.
+    # Google's SDK sets fields to None that were never on the wire, and leaves `role` to a default.
     google = type(model).__module__.startswith("google.")
-    options = {"by_alias": True, "exclude_unset": True, "exclude_none": google, "warnings": False}
+    options = {"by_alias": True, "exclude_unset": not google, "exclude_none": google, "warnings": False}
     try:
         dumped = model.model_dump(mode="json", **options)
     except ValueError:  # lone surrogates

@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import logging
 import os
 import tempfile
 import time
@@ -18,7 +19,7 @@ from ebbtide_actors.compactor import plan, summaries
 from ebbtide_actors.compactor.plan import CompressionResult
 from ebbtide_actors.compactor.strategies import STRATEGIES, Draft, llm_summarize
 from ebbtide_actors.errors import InvalidMessage, StoreError
-from ebbtide_actors.logs import logger
+from ebbtide_actors.logs import log
 from ebbtide_actors.message import Call, Entry, Json, Stamp
 from ebbtide_actors.policy import Policy
 from ebbtide_actors.ports import Setup, SummaryJob
@@ -237,7 +238,7 @@ class ContextManager:
                 self._view = view = structs.replace(view, summary=summary)
                 self._unsummarised = [entry for entry in self._unsummarised if entry.index >= piece.upto]
         except Exception as error:
-            logger().warning("CompactionFailed", reason=summaries.reason(error))
+            log(logging.WARNING, "CompactionFailed", reason=summaries.reason(error))
         return structs.replace(draft, summary=view.summary)
 
 

@@ -152,7 +152,8 @@ def _literals(query: str) -> list[str]:
     names = _NAME.findall(words.CJK_RUN.sub(" ", query))
     found += [name for name in names if _CODE_LIKE.search(name) and not _PROSE.fullmatch(name)]
     lone = query.strip().strip("\"`'").rstrip("?!.,？。")
-    if len(lone.split()) == 1 and not (lone.isalpha() and not words.CJK_RUN.search(lone)):
+    is_word = lone.isalpha() and lone[1:].islower() and not words.CJK_RUN.search(lone)
+    if len(lone.split()) == 1 and not is_word:
         found.insert(0, lone)
     return [literal for literal in dict.fromkeys(found) if literal.strip()][:_LITERALS]
 

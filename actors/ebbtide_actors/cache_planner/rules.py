@@ -37,8 +37,9 @@ def plan(meter: Meter, setup: Setup, tokens: int) -> CachePlan:
         return CachePlan("explicit", profile.key, setup.policy.cache_ttl, "ttl-set-by-policy")
     total = meter.total
     reused = 0 < total.cache_read_tokens >= total.cache_write_tokens and meter.last_usage.hit_ratio >= 0.5
+    # Where every pause outlasts five minutes there is never a hit, so the gain alone can show it too.
     already_long = meter.last_sent is not None and meter.last_sent.lifetime == LONG
-    if tokens < _LONG_TTL_FROM or not (reused or already_long):
+    if tokens < _LONG_TTL_FROM or not (reused or already_long or meter.long_ttl_gain > tokens):
         return CachePlan("explicit", profile.key, "5m", "reuse-not-yet-shown")
     if meter.reports >= _TRIAL and meter.long_ttl_gain < 0:
         return CachePlan("explicit", profile.key, "5m", "long-ttl-does-not-pay")

@@ -93,15 +93,21 @@ def write(digest: Digest, layout: Layout) -> tuple[Shown, list[str]]:
             lambda kept: quote("model-summary", clip(summary.text, len(kept)), note=about),
         )
     users = [user for user in digest.users if user.index not in quoted]
-    share = max(_EXCERPTS, min(0.55, 650 / max(left, 1))) if digest.calls else 0.8
+    index_needs = 30 + sum(len(name) for name in (*digest.names, *digest.paths)) / 2.5
+
+    def at_least(share: float, tokens: int, of_spare: float) -> float:
+        """More than its share in a small checkpoint, and in one whose index leaves room."""
+        return max(share, min(0.55, tokens / max(left, 1)), of_spare * (1 - index_needs / max(left, 1)))
+
+    share = at_least(_EXCERPTS, 650, 0.4) if digest.calls else 0.8
     excerpts = take(share, *_excerpts(users, digest.assistants))
     calls = ""
     if digest.tool_counts:
-        share = max(_CALLS, min(0.6, 330 / max(left, 1)))
+        share = at_least(_CALLS, 330, 1)
         calls = take(
             share, [None, *digest.calls[::-1]], lambda kept: _calls(digest, list(filter(None, kept)))
         )
-    paths = take(_PATHS, list(digest.paths), _paths)
+    paths = take(at_least(_PATHS, 60, 0), list(digest.paths), _paths)
     told = {
         *layout.visible,
         *names_in("\n".join((root, current, ruled, noted, narrative, excerpts, calls, paths))),

@@ -25,7 +25,7 @@ _HALF_LIFE = 150  # messages after which a use of a name counts half
 _SAID, _SEEN = 3.0, 1.0
 
 _STATED_GOAL = re.compile(r"(?:^|(?<=[.!?\]>] ))[ \t]*User request:\s*", re.MULTILINE)
-_EARLIER_GOAL = re.compile(r"<root-goal>\s*<user[^>]*>\n?(.*?)\n?</user>", re.DOTALL)
+_EARLIER_QUOTE = re.compile(r"<(user|assistant|system) id=[^>]*>\n?(.*?)\n?</\1>", re.DOTALL)
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。！？])|\n")
 _RULE = re.compile(
     r"\b(?:never|always|must|(?<!\bI )(?:do not|don['’]t)|from now on|make sure|only use|remember)\b"
@@ -105,9 +105,7 @@ def drop_handles(digest: Digest) -> None:
 def _absorb_user(digest: Digest, entry: Entry) -> None:
     text = entry.message.text
     if text.startswith(f"<{CHECKPOINT}>"):  # a list that was compressed before
-        if digest.goal is None and (earlier := _EARLIER_GOAL.search(text)):
-            digest.goal = Quote(entry.index, earlier[1])
-        return
+        return _absorb_checkpoint(digest, entry)
     if not text.strip() or text.startswith("<evidence>"):
         return
     digest.request = Quote(entry.index, clip(text, _QUOTE_CHARACTERS))
@@ -121,6 +119,19 @@ def _absorb_user(digest: Digest, entry: Entry) -> None:
     for sentence in _SENTENCE_END.split(text if len(text) < 3_000 else f"{text[:600]}\n{text[-600:]}"):
         if len(sentence) <= 400 and _RULE.search(sentence):
             _add_once(digest.rules, Quote(entry.index, sentence.strip()), _MOST_RULES)
+
+
+def _absorb_checkpoint(digest: Digest, entry: Entry) -> None:
+    def quotes(section: str, speaker: str) -> list[Quote]:
+        body = entry.message.text.partition(f"<{section}>")[2].partition(f"</{section}>")[0]
+        return [Quote(entry.index, text) for who, text in _EARLIER_QUOTE.findall(body) if who == speaker]
+
+    digest.goal = digest.goal or next(iter(quotes("root-goal", "user")), None)
+    digest.request = next(iter(quotes("current-request", "user")), digest.request)
+    for rule in quotes("user-rules", "user"):
+        _add_once(digest.rules, rule, _MOST_RULES)
+    for note in quotes("operator-notes", "system"):
+        _add_once(digest.operator, note, EXCERPTS)
 
 
 def _add_once(quotes: list[Quote], new: Quote, most: int) -> None:
@@ -174,6 +185,9 @@ def _score_names(digest: Digest, steps: Sequence[Step], upto: int) -> None:
             for call in entry.message.calls:
                 for path in paths_in(call.arguments.replace("\\n", " ")):
                     paths[path] = paths.get(path, 0.0) + recency
+            for result in entry.message.results:
+                for path in paths_in(result.text)[:20]:
+                    paths[path] = paths.get(path, 0.0) + 0.1 * recency
         if position % 8 == 7:
             breathe()
     digest.names, digest.paths = _best(names, _MOST_NAMES), _best(paths, _MOST_PATHS)

@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 
 from .. import previews
 from ..budget.rules import gauge
-from ..frames import escape
+from ..frames import CHECKPOINT, escape
 from ..message import OWN_TEXT, Entry, Shown
 from ..ports import Setup
 from ..reasoning import after_edit
@@ -150,6 +150,8 @@ def _head(draft: Draft, digest: Digest) -> tuple[Step, ...]:
                 inexact = escape(stated.text) != stated.text or (
                     current and bool(message.media or message.other)
                 )
+                if message.text.startswith(f"<{CHECKPOINT}>"):  # from a list that was compressed before
+                    break
                 if (too_long or inexact) and room.cost(step) <= allowance:
                     return [structs.replace(step, digested=True)]
         return []

@@ -1,13 +1,12 @@
 """The telemetry actor: hands each event to its subscribers and to the log, and waits for neither."""
 
 import logging
-from contextlib import suppress
 
 import msgspec
 
 from ..errors import Error
 from ..events import CompactionApplied, CompactionFailed, Event
-from ..logs import is_wanted, logger
+from ..logs import is_wanted, log
 from ..mailbox import Actor
 from .subscription import Subscription
 
@@ -39,8 +38,13 @@ class Telemetry(Actor[Event]):
                 subscription.offer(message)
         level = _LEVELS.get(type(message), logging.DEBUG)
         if is_wanted(level):
-            with suppress(Exception):  # the application's processors are no reason to stop
-                logger().log(level, type(message).__name__, **msgspec.to_builtins(message))
+            fields = msgspec.to_builtins(message)
+            # In a log line, `level` is the line's own.
+            log(
+                level,
+                type(message).__name__,
+                **{"budget_level" if k == "level" else k: v for k, v in fields.items()},
+            )
 
     def reset(self, error: Error) -> None:
         if self._closed:

@@ -1,6 +1,7 @@
 """The view as it would be had the log stopped earlier."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
 
 from msgspec import structs
 
@@ -31,7 +32,7 @@ def rewound(reading: Reading, snapshot: Snapshot, setup: Setup, length: int) -> 
         result = _rebuilt(reading, start, setup)
         gone = set(start.deferred) - _calls(result.steps)
     else:
-        result = start.with_steps(steps)
+        result = start.with_steps(after_edit(steps, setup) if _reopens_stripped_round(steps) else steps)
         gone = _calls(snapshot.steps) - _calls(steps)
     return structs.replace(result, deferred=tuple(call for call in start.deferred if call not in gone))
 
@@ -42,6 +43,12 @@ def _calls(steps: Iterable[Step]) -> set[Call]:
 
 def _holds_request(steps: Iterable[Step]) -> bool:
     return any(step.kind == "user" and not step.digested for step in steps)
+
+
+def _reopens_stripped_round(steps: Sequence[Step]) -> bool:
+    """A finished tool round may lose its reasoning, but some providers refuse an open one without it."""
+    replies = (step for step in reversed(steps) if step.kind == "reply" and not step.flat)
+    return any(step.stripped for step in takewhile(lambda step: step.calls, replies))
 
 
 def _deferred_again(snapshot: Snapshot, length: int) -> Iterator[Call]:
