@@ -142,12 +142,15 @@ class Exchange:
 
     @property
     def needs_repair(self) -> bool:
-        """Was refused, or holds what ebbtide mends for stricter providers: empty text, a reused id."""
+        """Was refused, or holds what stricter providers refuse, and ebbtide therefore mends."""
         messages = messages_of(self.params)
         calls = ("tool_use", "function", "function_call")
         ids = [node.get("call_id") or node.get("id") for node in nodes(messages) if node.get("type") in calls]
         empty = any(message.get("parts") == [{"text": ""}] for message in messages)
-        return self.record["status"] == 400 or empty or len(set(ids)) < len(ids)
+        loose = any(
+            not isinstance(n["function"].get("arguments"), str) for n in nodes(messages) if "function" in n
+        )
+        return self.record["status"] == 400 or empty or loose or len(set(ids)) < len(ids)
 
     def client(self) -> Any:
         def serve(request: httpx2.Request) -> httpx2.Response:
@@ -257,6 +260,14 @@ def same(ours: Any, theirs: Any, path: str = "") -> str:
     return next(filter(None, (same(a, b, f"{path}.{key}") for a, b, key in pairs)), "")
 
 
+def lost_option(format: str, options: dict[str, Any], params: dict[str, Any]) -> str:
+    if format == GEMINI:  # the SDK takes them flat
+        options, params = snaked(options), params["config"]
+        options |= snaked(options.pop("generation_config", None))
+    wanted = {key: value for key, value in without_markers(options).items() if not key.startswith("stream")}
+    return same({key: params.get(key) for key in wanted}, wanted)
+
+
 def refusal(format: str, params: dict[str, Any]) -> str:
     try:
         FakeProvider(format, window=10 * WINDOW).check(params)
@@ -287,6 +298,7 @@ async def run(runtime: ebbtide.Runtime, exchange: Exchange, as_objects: bool, fo
     found["history"] = same(whole_request(format, request.params), whole_request(format, sent))
     if found["history"] and exchange.needs_repair:
         found["history"], found["repaired"] = "", refusal(format, request.params)
+    found["history"] = found["history"] or lost_option(format, exchange.options, request.params)
 
     check, error = "error" if exchange.failed else "reply", exchange.record["response"]
     found[check] = None

@@ -62,8 +62,11 @@ def checked(given: Settings) -> Settings:
         blocks or isinstance(system, str | None) or (format.name == "gemini" and isinstance(system, dict))
     ):
         raise InvalidMessage("system: must be a string or a list of blocks")
-    if blocks and not all(isinstance(block.get("text", ""), str) for block in system):
-        raise InvalidMessage("system: a block's text must be a string")
+    for position, block in enumerate(system if blocks else ()):
+        if format.name != "gemini" and not isinstance(block.get("type"), str):
+            raise InvalidMessage(f"system[{position}].type: must be a string")
+        if block.get("type") in ("text", "input_text") and not isinstance(block.get("text"), str):
+            raise InvalidMessage(f"system[{position}].text: must be a string")
     options = {
         key: value
         for key, value in format.flat_options(options).items()

@@ -207,7 +207,11 @@ def _chat(params, messages, model):
         need(role in ("system", "developer", "user", "assistant", "tool"), f"Invalid role: {role!r}")
         need(isinstance(content, str | list | None), "Invalid type for 'content'.")
         need(calls != [] or "stral" in model, "Invalid 'tool_calls': empty array.")  # Mistral takes it
-        need(content not in (None, []) or calls or message.get("refusal"), "Invalid 'content': empty.")
+        need(
+            content not in (None, []) or calls or message.get("refusal") or message.get("audio"),
+            "Invalid 'content': empty.",
+        )
+        need(set(message.get("audio") or ()) <= {"id"}, "Unknown parameter in 'audio'.")
         if role == "tool":
             need(message["tool_call_id"] in waiting, "a 'tool' message must answer preceding 'tool_calls'")
             need(all(part["type"] == "text" for part in parts_of(content)), "tool content is text only")

@@ -28,7 +28,8 @@ from .reading import (
 )
 
 _ROLES: dict[str, Role] = ROLES | {"tool": "user", "function": "user"}
-_REASONING = ("reasoning_content", "reasoning", "reasoning_details")
+_SIGNATURE = "extra_content"  # where Gemini puts it, on a call or a message
+_REASONING = ("reasoning_content", "reasoning", "reasoning_details", "thought_signature", _SIGNATURE)
 _REPORTS = ("executed_tools", "channel")  # Groq's account of a reply, which no request has a place for
 _READ = frozenset(
     ("role", "content", "tool_calls", "refusal", "annotations", "audio", *_REASONING, *_REPORTS)
@@ -36,9 +37,15 @@ _READ = frozenset(
 _VOID_IF_EMPTY = ("tool_calls", "function_call", "audio")
 
 
+def _arguments(function: Json, key: str) -> str:
+    """Some gateways leave empty arguments out, and Mistral and local servers may give an object."""
+    given = function.get(key)
+    return as_json(given or {}) if isinstance(given, dict | None) else need(function, key, str)
+
+
 def _read_call(call: Json) -> Call:
     kind, key = ("custom", "input") if call.get("type") == "custom" else ("function", "arguments")
-    name, arguments = within(call, kind, lambda inner: (need_name(inner, "name"), need(inner, key, str)))
+    name, arguments = within(call, kind, lambda inner: (need_name(inner, "name"), _arguments(inner, key)))
     anonymous = call.get("id") in (None, "")
     return Call("" if anonymous else need_name(call, "id"), name, arguments, kind, anonymous)
 
@@ -61,13 +68,19 @@ class OpenAIChat(Format):
             raise Malformed(".content", "must not be empty")
         if role == "assistant":
             if not any(
-                key in message for key in ("content", "tool_calls", "refusal", "audio", "function_call")
+                key in message
+                for key in ("content", "tool_calls", "refusal", "audio", "function_call", *_REASONING)
             ):
                 raise Malformed(".content", "is missing")
             if message.get("tool_calls") is not None:
                 each(message, "tool_calls", lambda call: content.calls.append(_read_call(call)))
             if isinstance(message.get("refusal"), str):
                 content.texts.append(message["refusal"])
+            if isinstance(audio := message.get("audio"), dict) and not message.get("content"):
+                content.texts.append(str(audio.get("transcript") or ""))
+            for call in message.get("tool_calls") or ():
+                if call.get(_SIGNATURE):
+                    content.add_thought("", as_json(call[_SIGNATURE]))
             if any(message.get(key) for key in _REASONING):
                 details = objects(message.get("reasoning_details"))
                 told = "".join(str(item.get("text") or item.get("summary") or "") for item in details)
@@ -109,6 +122,8 @@ class OpenAIChat(Format):
         }
         for key in _REPORTS:
             shown.pop(key, None)
+        if isinstance(shown.get("audio"), dict):  # the provider holds the sound
+            shown["audio"] = {"id": shown["audio"].get("id")}
         if shown.get("content") == []:
             shown["content"] = None
         if not message.calls:
@@ -119,10 +134,14 @@ class OpenAIChat(Format):
             )
         shown["tool_calls"] = [wire | {"id": id_} for wire, id_ in zip(shown["tool_calls"], ids, strict=True)]
         for wire, call in zip(shown["tool_calls"], message.calls, strict=True):
+            if stripped:
+                wire.pop(_SIGNATURE, None)
             broken = traits.provider.parses_arguments and call.kind == "function"
             if broken and (not call.arguments or call.parsed_arguments() is call.arguments):
                 repaired = as_json({"invalid_json": call.arguments} if call.arguments else {})
                 wire["function"] = wire["function"] | {"arguments": repaired}
+            elif call.kind == "function":
+                wire["function"] = wire["function"] | {"arguments": call.arguments}
         if shown.get("reasoning_content") in traits.provider.refused_reasoning:
             shown["reasoning_content"] = " "
         return [shown]

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import msgspec
+
 from ebbtide_actors.message import Json
 from ebbtide_actors.usage import Report
 
@@ -60,6 +62,13 @@ def _is_thinking(part: Any) -> bool:
     )
 
 
+def _is_complete(call: Json) -> bool:
+    try:
+        return isinstance(msgspec.json.decode(call["function"]["arguments"]), dict)
+    except (msgspec.DecodeError, LookupError, TypeError):
+        return False
+
+
 class ChatAccumulator(Accumulator):
     def __init__(self) -> None:
         self._message: Json = {"role": "assistant"}
@@ -112,7 +121,10 @@ class ChatAccumulator(Accumulator):
             self._arguments.setdefault(len(calls) - 1, []).append(function["arguments"])
         else:
             self._flush_arguments()
-            _merge_item(calls, plain(call, "event"))
+            if not found.get("id") and function.get("name") and calls and _is_complete(calls[-1]):
+                calls.append(plain(call, "event"))  # Gemini's calls come whole, with one index and no id
+            else:
+                _merge_item(calls, plain(call, "event"))
 
     def _flush_arguments(self) -> None:
         for position, pieces in self._arguments.items():

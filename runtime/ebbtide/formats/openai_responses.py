@@ -74,7 +74,8 @@ class OpenAIResponses(Format):
 
     def parse(self, message: Json) -> Message:
         kind, content = need(message, "type", str) if "type" in message else "message", Content()
-        by_client = message.get("execution") != "server"
+        hosted_search = kind.startswith("tool_search") and not message.get("call_id")
+        by_client = message.get("execution") != "server" and not hosted_search
         if kind == "message":
             role = need_role(message, ROLES)
             return content.read(message, "content", read_part).message(role, message, message, joins=True)
@@ -85,7 +86,9 @@ class OpenAIResponses(Format):
         if kind in _CALLS and by_client:
             named, key = kind in ("function_call", "custom_tool_call"), _CALLS[kind][0]
             arguments = (
-                need(message, key, str) if named else as_json(message.get(key) or message.get("actions"))
+                need(message, key, str)
+                if named
+                else as_json(message.get(key) or message.get("actions") or {})
             )
             name = need_name(message, "name") if named else kind.removesuffix("_call")
             content.calls.append(Call(need_name(message, "call_id"), name, arguments, kind))
@@ -105,7 +108,7 @@ class OpenAIResponses(Format):
         return {"role": "developer" if role == "system" else role, "content": text}
 
     def result_message(self, call: Call, content: Any, is_error: bool) -> Json:
-        item = {"type": _CALLS[call.kind][1], "call_id": call.id}
+        item = {"type": _CALLS[call.kind][1], "id" if call.kind == "local_shell_call" else "call_id": call.id}
         if call.kind == "tool_search_call":
             return item | {"execution": "client", "tools": content if isinstance(content, list) else []}
         if call.kind == "computer_call" or (call.kind == "shell_call" and isinstance(content, list)):
@@ -159,7 +162,7 @@ class OpenAIResponses(Format):
                 item = stand_in | {
                     key: value for key, value in item.items() if key not in ("output", "tools")
                 }
-            shown.append(item | {"call_id": answer.wire_id} if "call_id" in item else item)
+            shown.append(item | {"call_id" if "call_id" in item else "id": answer.wire_id})
         return shown
 
     def summary_options(self, options: Json, max_tokens: int) -> Json:
