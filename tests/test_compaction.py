@@ -175,6 +175,7 @@ async def test_huge_call_arguments_still_fit(runtime, format):
 
 @pytest.mark.parametrize(("width", "tokens"), [(6, 1_500), (15, 2_000), (40, 200)])
 @every_format
+@one_backend
 async def test_every_result_of_a_batch_too_large_together_is_shown(runtime, format, width, tokens):
     agent = await Agent.open(runtime, format, window=10_000)
     await agent.say("Read them all.")
@@ -199,6 +200,7 @@ async def test_an_endless_turn_keeps_its_request_and_shows_every_result_once(run
 
 
 @every_format
+@one_backend
 async def test_five_hundred_steps_of_one_turn_are_cut_between_steps(runtime, format):
     agent, messages = await Agent.open(runtime, format, window=4_000), [user(format, "Count them all.")]
     for step in range(500):

@@ -1,5 +1,6 @@
 """Rewinding, forking, clearing, and following a list that the caller owns."""
 
+import anyio
 import pytest
 
 import ebbtide
@@ -146,6 +147,17 @@ async def test_a_rewind_never_replays_reasoning_bound_to_context_that_went(runti
         assert "Go." in await agent.sees()
 
 
+async def test_a_rewind_into_a_tool_round_that_lost_its_reasoning_is_valid(runtime):
+    provider = FakeProvider("gemini", binds_reasoning=True)
+    agent = await Agent.open(runtime, "gemini", model="gemini-4-pro", provider=provider)
+    await agent.say("Go.")
+    index = await agent.use("it ran")
+    await agent.reply()
+    await agent.chat.pin("rule", "Use tabs.")
+    await agent.chat.rewind(index + 1)
+    assert "it ran" in await agent.sees()
+
+
 @pytest.mark.parametrize("length", [-1, 3])
 async def test_a_length_outside_the_log_is_refused(runtime, length):
     agent = await Agent.open(runtime)
@@ -212,6 +224,17 @@ async def test_sync_refuses_a_list_that_diverges_unless_told_to_follow(runtime):
     assert await chat.history() == first
     assert await chat.sync(edited, rewind=True) == [1, 2, 3]
     assert await chat.history() == edited
+
+
+async def test_rival_syncs_of_the_same_edit_store_it_once(runtime):
+    chat, edited = (await Agent.open(runtime)).chat, dialogue("anthropic", *"aXcd")
+    await chat.sync(dialogue("anthropic", *"abc"))
+    async with anyio.create_task_group() as tasks:
+        for _ in range(4):
+            tasks.start_soon(lambda: chat.sync(edited, rewind=True))
+    assert await chat.history() == edited
+    assert await chat.sync(edited[:1], rewind=True) == []
+    assert await chat.history() == edited[:1]
 
 
 async def test_sync_notices_a_message_edited_in_place(runtime):

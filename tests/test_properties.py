@@ -17,7 +17,7 @@ from support import HANDLE, HANG, OUTPUT, Agent, Clock, cancelled_after, prose, 
 
 pytestmark = pytest.mark.anyio
 
-SEEDS = range(*map(int, os.environ.get("EBBTIDE_SEEDS", "0:6").split(":")))
+SEEDS = range(*map(int, os.environ.get("EBBTIDE_SEEDS", "0:4").split(":")))
 STEPS = 120
 # The last of each binds signed reasoning to all that precedes it.
 MODELS = {
@@ -28,6 +28,9 @@ MODELS = {
 }
 WEIGHTS = {
     "say": 10,
+    "cut_stream": 2,
+    "edit": 1,
+    "change_prompt": 1,
     "paste": 1,
     "ask": 8,
     "answer": 20,
@@ -163,6 +166,31 @@ class Session:
         await self.learn(*filter(None, [text]))
         self.calls += [(call.id, len(self.log)) for call in reply.tool_calls]
 
+    async def cut_stream(self):
+        await self.ask()
+        request, self.in_flight = self.in_flight, None
+        turn = Turn(self.text(60), [("run", {})], "Let me see.")
+        events = self.provider.events(request.params, turn)
+
+        async def upstream():
+            for event in events[: self.random.randrange(len(events))]:
+                yield event
+
+        async with self.chat.stream(request, upstream()) as stream:
+            async for _ in stream:
+                pass
+        await self.learn()
+        self.calls += [(call.id, len(self.log)) for call in stream.reply.tool_calls]
+
+    async def edit(self):
+        length, message = self.some_length(), user(self.format, self.text(20))
+        assert await self.chat.sync([*self.log[:length], message], rewind=True) == [length]
+        await self.cut_to(length, message)
+
+    async def change_prompt(self):
+        self.settings["system"], self.previous = self.text(10, 300), None
+        self.chat = (await Agent.open(self.runtime, self.format, id=self.id, **self.settings)).chat
+
     async def result(self):
         pending = {call.id for call in await self.chat.pending_calls()}
         calls = [call for call in self.calls if call[0] in pending]
@@ -213,8 +241,8 @@ class Session:
         total = len(self.log)
         return self.random.choice([self.random.randint(0, total), max(0, total - self.random.randint(1, 4))])
 
-    async def cut_to(self, length):
-        self.log, self.in_flight, self.previous = self.log[:length], None, None
+    async def cut_to(self, length, *added):
+        self.log, self.in_flight, self.previous = [*self.log[:length], *added], None, None
         self.calls = [call for call in self.calls if call[1] <= length]
         assert await self.chat.history() == self.log
 

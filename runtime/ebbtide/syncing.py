@@ -1,14 +1,17 @@
 """Makes the log follow a list that the caller owns."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import anyio
 
 from ebbtide_actors.errors import Conflict, InvalidMessage
+from ebbtide_actors.mailbox import Promise
 from ebbtide_actors.message import Json
 from ebbtide_actors.ports import Setup
-from ebbtide_actors.transcript.changes import Change
+from ebbtide_actors.transcript.actor import Command, Written
+from ebbtide_actors.transcript.changes import Arrival, Change
 from ebbtide_actors.transcript.rewind import rewound
 from ebbtide_actors.view import Snapshot
 
@@ -24,13 +27,7 @@ _COMPARE_INLINE = 3_000  # messages
 async def sync(host: Host, name: str, setup: Setup, messages: Sequence[Any], may_rewind: bool) -> list[int]:
     if isinstance(messages, str | bytes | Mapping) or not isinstance(messages, Iterable):
         raise InvalidMessage(f"messages: must be a list, not {type(messages).__name__}")
-    with anyio.CancelScope() as scope:
-        return await _follow(host, name, setup, list(messages), may_rewind, scope)
-
-
-async def _follow(
-    host: Host, name: str, setup: Setup, messages: list[Any], may_rewind: bool, scope: anyio.CancelScope
-) -> list[int]:
+    messages = list(messages)
     while True:
         archive = await host.archive(name, setup)
         seen, log = archive.snapshot, await _mirror(host, name, archive)
@@ -45,8 +42,8 @@ async def _follow(
         arrivals = await admit(host, setup, messages[shared:], first=shared)
         if shared < len(log):
             await host.workers.bulk.run(archive.check_pairs, arrivals, shared)  # before anything is dropped
-            scope.shield = True  # a cancelled caller must not leave the log cut but not yet refilled
-            await rewind(host, name, setup, shared, seen)
+            if (indices := await _replace_from(host, name, setup, seen, shared, arrivals)) is not None:
+                return indices
             continue
 
         def unchanged(now: Snapshot, seen: Snapshot = seen) -> bool:
@@ -61,6 +58,30 @@ async def _follow(
             _remember(host, name, seen, log + [arrival.message.wire for arrival in arrivals])
         if written.changed or not arrivals:
             return list(written.indices)
+
+
+async def _replace_from(
+    host: Host, name: str, setup: Setup, seen: Snapshot, length: int, arrivals: Sequence[Arrival]
+) -> list[int] | None:
+    """None if the conversation moved meanwhile."""
+    shorter, cut = await shortened(host, seen, setup, length), Promise[Written]()
+
+    def is_cut(now: Snapshot) -> bool:
+        return (now.key, now.epoch, now.length) == (shorter.key, shorter.epoch, length)
+
+    # Both writes are accepted before the caller can be cancelled, so the log is never left cut and unfilled.
+    with anyio.CancelScope(shield=True):
+        host.check_open()
+        host.transcript.tell(Command(name, setup, partial(_rewrite, seen, shorter), cut, watched=True))
+        written = await append(host, name, setup, arrivals, wanted=is_cut)
+        if not (await cut.result()).changed:
+            return list(written.indices) or None
+    host.compactor.cancel_summary(name)
+    return list(written.indices) if written.changed or not arrivals else None
+
+
+def _rewrite(seen: Snapshot, shorter: Snapshot, now: Snapshot) -> Change | None:
+    return Change(rewrite=shorter) if (now.key, now.revision) == (seen.key, seen.revision) else None
 
 
 async def _mirror(host: Host, name: str, archive: Archive) -> list[Json]:
@@ -92,24 +113,14 @@ def _shared_length(wire: Wire, messages: Sequence[Any], log: Sequence[Json]) -> 
     return min(len(messages), len(log))
 
 
-async def rewind(host: Host, name: str, setup: Setup, length: int, only_from: Snapshot | None = None) -> None:
+async def rewind(host: Host, name: str, setup: Setup, length: int) -> None:
     """Builds the shorter view off the loop, and starts again if the conversation moves meanwhile."""
     while True:
         seen = (await host.ask(name, setup)).snapshot
         if length == seen.length and (length or not seen.steps):
             return
-        if only_from and (seen.key, seen.epoch, seen.length) != (
-            only_from.key,
-            only_from.epoch,
-            only_from.length,
-        ):
-            return
         shorter = await shortened(host, seen, setup, length)
-
-        def decide(now: Snapshot, seen: Snapshot = seen, shorter: Snapshot = shorter) -> Change | None:
-            return Change(rewrite=shorter) if (now.key, now.revision) == (seen.key, seen.revision) else None
-
-        if (await host.ask(name, setup, decide, watched=True)).changed:
+        if (await host.ask(name, setup, partial(_rewrite, seen, shorter), watched=True)).changed:
             return host.compactor.cancel_summary(name)
 
 
