@@ -188,6 +188,25 @@ async def test_context_arrives_whole_with_the_request_that_it_pushes_over_the_li
     assert "What does the page say?" in text
 
 
+@pytest.mark.parametrize("format", ["anthropic", "openai-chat", "openai-responses"])
+async def test_a_system_message_keeps_its_place_when_the_user_speaks_again(runtime, format):
+    agent = await Agent.open(runtime, format)
+    await agent.chat.append(user(format, "first"), {"role": "system", "content": "Be brief."})
+    before = await agent.request()
+    await agent.say("second")
+    assert extends(before.params, (await agent.request()).params)
+
+
+@every_format
+async def test_a_reply_cut_off_while_reasoning_leaves_later_requests_valid(runtime, format):
+    agent = await Agent.open(runtime, format)
+    await agent.say("Think hard.")
+    request = await agent.request()
+    await agent.chat.record(request, agent.provider.respond(request.params, Turn("", (), "Hm.", "length")))
+    await agent.reply("Now I know.", reasoning="Aha.")
+    assert (await agent.exchange("Thanks.")).done
+
+
 async def test_turns_are_held_one_at_a_time(runtime):
     agent = await Agent.open(runtime, "openai-chat")
 

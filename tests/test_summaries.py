@@ -107,6 +107,23 @@ async def test_a_summary_of_messages_that_have_gone_is_never_used(runtime, remov
     assert section(await agent.checkpoint(), "model-summary") == "New life."
 
 
+@pytest.mark.parametrize("applied", [False, True])
+async def test_regenerating_a_reply_does_not_have_the_whole_log_summarised_again(runtime, applied):
+    summariser = Summariser()
+    agent = await Agent.open(runtime, summarizer=summariser)
+    await agent.exchange("LONG AGO")
+    for _ in range(4):
+        await agent.talk(6, 400)
+        await agent.chat.compact()
+    await agent.fill(0.73)
+    await (agent.chat.compact() if applied else agent.chat.settle())
+    summariser.jobs.clear()
+    await agent.chat.rewind(len(await agent.chat.history()) - 3)
+    await agent.chat.compact()
+    assert "The story so far." in await agent.checkpoint()
+    assert not any("LONG AGO" in job.text for job in summariser.jobs)
+
+
 async def test_a_summary_that_missed_its_compaction_is_used_by_the_next(runtime):
     summariser = Summariser("Late but good.", ConnectionError(), gated=True)
     agent = await summarising(runtime, summariser)
