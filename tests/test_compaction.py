@@ -223,6 +223,26 @@ async def test_several_unanswered_user_messages_all_reach_the_model(runtime):
     assert all(part in text for part in parts)
 
 
+async def test_a_huge_paste_is_previewed_for_the_question_that_follows_it(runtime):
+    agent, paste = await Agent.open(runtime), f"START {prose(20_000)} END"
+    await agent.exchange("Hello.")
+    await agent.chat.append(user("anthropic", paste), user("anthropic", "What is that?"))
+    text = await agent.sees()
+    assert paste[:2_000] in text and "What is that?" in text
+    assert await agent.chat.read(HANDLE.search(text)[0]) == paste
+
+
+async def test_a_late_result_is_not_folded_before_the_model_has_seen_it(runtime):
+    agent = await Agent.open(runtime)
+    await agent.say("Go.")
+    call = await agent.call()
+    await agent.fill(0.7)
+    await agent.chat.tool_result(call.id, f"late words {prose(1_300)}")
+    await agent.say(prose(2_500))
+    await agent.chat.settle()
+    assert "late words" in await agent.sees()
+
+
 async def test_a_move_to_a_much_smaller_window_fits_at_once(runtime):
     agent = await Agent.open(runtime, window=100_000)
     await agent.talk(12, 3_000)

@@ -158,7 +158,7 @@ async def test_a_rewind_into_a_tool_round_that_lost_its_reasoning_is_valid(runti
     assert "it ran" in await agent.sees()
 
 
-@pytest.mark.parametrize("length", [-1, 3])
+@pytest.mark.parametrize("length", [-1, 3, 1.5])
 async def test_a_length_outside_the_log_is_refused(runtime, length):
     agent = await Agent.open(runtime)
     await agent.exchange("hi")

@@ -8,7 +8,7 @@ import pytest
 
 import ebbtide
 from ebbtide import CompactionFailed, Policy
-from fake import FORMATS, FakeProvider, Turn, extends, user
+from fake import FORMATS, FakeProvider, Turn, assistant, extends, results, user
 from fake.prompt import count
 from support import HANG, Agent, Clock, Summariser, collected, prose, section
 
@@ -181,6 +181,19 @@ async def test_a_history_larger_than_the_window_is_summarised_in_pieces(runtime,
         assert not number or f"Summary number {number}." in job.text
     assert [sum(f"Question {turn}." in job.text for job in jobs) for turn in range(20)] == [1] * 20
     assert f"Summary number {len(jobs)}." in await agent.sees()
+
+
+async def test_one_message_with_hundreds_of_results_gives_a_job_that_fits(runtime):
+    agent, ids = await Agent.open(runtime, window=100_000), [f"c{at}" for at in range(200)]
+    await agent.say("Go.")
+    await agent.chat.append(
+        *assistant("anthropic", "", [(id, "run", {"path": prose(50)}) for id in ids]),
+        *results("anthropic", [(id, "run", prose(50)) for id in ids]),
+    )
+    await agent.talk(8, 500)
+    agent = await Agent.open(runtime, window=4_000, summarizer=(summariser := Summariser()))
+    await agent.chat.compact()
+    assert max(agent.provider.check(job.params) for job in summariser.jobs) < 4_000
 
 
 def response(turn):
