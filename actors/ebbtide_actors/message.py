@@ -94,6 +94,7 @@ class Stamp(Struct, frozen=True, gc=False, omit_defaults=True):
     output: int = 0  # for a reply: its reported size in our tokens, hidden reasoning included
     stale: bool = False  # its reasoning was signed against a view that has since been edited
     flat: bool = False
+    sampled: bool = False  # its results are counted from a sample
     paused: bool = False  # the model expects it sent back with nothing after it
     previews: dict[int, Shown] | None = None
 

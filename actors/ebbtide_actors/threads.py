@@ -64,6 +64,10 @@ class Batches(Generic[T, R]):
         self._lock = threading.Lock()
         self._running = 0
 
+    @property
+    def is_busy(self) -> bool:
+        return self._running > 0
+
     def add(self, item: T, done: Callable[[R | Exception], None]) -> None:
         with self._lock:
             self._queue.append((item, done))

@@ -165,6 +165,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     folded: int = 0  # the checkpoint covers the log up to here
     narrated: int = 0  # and its summary up to here
     summary: Summary | None = None  # the latest, shown or not
+    superseded: tuple[Summary, ...] = ()  # the ones before it, for a rewind to fall back on
     compactions: int = 0
     compacted_to: int = 0
     limit: Limit | None = None

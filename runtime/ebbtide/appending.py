@@ -15,6 +15,7 @@ from ebbtide_actors.transcript.changes import Arrival, Change, UnknownCall
 from ebbtide_actors.view import Snapshot
 
 from .assembler import wire_of
+from .counting import CUSTOM, SAMPLED_FROM
 from .host import Host
 from .intake import Malformed, plain
 
@@ -41,10 +42,19 @@ def _is_large(arrival: Arrival, setup: Setup) -> bool:
     return bool(arrival.message.results) and may_need_preview(arrival.size, setup)
 
 
+def _is_slight(size: int, snapshot: Snapshot, setup: Setup) -> bool:
+    """Whether a few percent of these bytes are lost in both the view and the budget.
+
+    Counting is half the cost of a step. The application's own tokenizer always sees whole texts.
+    """
+    small = SAMPLED_FROM <= size <= snapshot.load.tokens and not may_need_preview(size, setup)
+    return small and not setup.tokenizer.startswith(CUSTOM)
+
+
 def with_large_counted(arrivals: Sequence[Arrival], setup: Setup) -> list[Arrival]:
     """A preview is stored with its message, so what may need one is counted before the write."""
     return [
-        structs.replace(arrival, counts=setup.wire.count([arrival.message])[0])
+        structs.replace(arrival, counts=setup.wire.count(arrival.message))
         if _is_large(arrival, setup)
         else arrival
         for arrival in arrivals
@@ -59,11 +69,13 @@ async def append(
     key: str | None = None,
     wanted: Callable[[Snapshot], bool] | None = None,
 ) -> Written:
-    stamps, folded_calls = [Stamp(host.clock())] * len(arrivals), list[Call]()
+    now, size = host.clock(), sum(arrival.size for arrival in arrivals)
+    folded_calls: list[Call] = []
 
     def decide(snapshot: Snapshot) -> Change | None:
         if not arrivals or (wanted and not wanted(snapshot)):
             return None
+        stamps = [Stamp(now, sampled=_is_slight(size, snapshot, setup))] * len(arrivals)
         change = changes.append(snapshot, name, setup, arrivals, stamps, folded_calls)
         return structs.replace(change, append_key=key) if key else change
 

@@ -14,8 +14,11 @@ from ebbtide_actors.ports import Counter
 
 Tokenizer = str | Callable[[str], Any]
 
+CUSTOM = "custom:"
 _LOAD_SECONDS = 4.0
 _SLICE = 8_192  # tiktoken is quadratic on long runs, and panics on some
+SAMPLED_FROM, _WINDOW = 3_000, 128  # characters
+_SEAM = 0.35  # tokens that cutting a word adds to a window
 _MOST_SLICES = 128  # a longer text is sampled
 
 # Tokens per byte, fitted to stay at or above o200k on prose, code, base64 and Chinese.
@@ -37,10 +40,18 @@ def estimate(text: str) -> int:
     return int(tokens + _OTHER_ASCII * len(data) + 0.999)
 
 
+def count_sample(text: str, count: Counter) -> int:
+    """Counts a quarter of the text, in windows spread evenly over it. On real tool output, that errs by a few percent."""
+    if len(text) < SAMPLED_FROM:
+        return count(text)
+    sample = "".join([text[start : start + _WINDOW] for start in range(_WINDOW, len(text), 4 * _WINDOW)])
+    return round(count(sample) * len(text) / len(sample) - _SEAM * len(text) / _WINDOW)
+
+
 def load_tokenizer(tokenizer: Tokenizer) -> tuple[str, Counter]:
     """The counter's name and the counter. Blocks for a few seconds at most."""
     if callable(tokenizer):
-        return f"custom:{getattr(tokenizer, '__qualname__', type(tokenizer).__name__)}", _guarded(tokenizer)
+        return f"{CUSTOM}{getattr(tokenizer, '__qualname__', type(tokenizer).__name__)}", _guarded(tokenizer)
     if tokenizer != "estimate" and (encoding := _encoding(tokenizer)):
         encode = encoding.encode_ordinary
         return tokenizer, _sliced(lambda text: len(encode(text)))

@@ -157,7 +157,7 @@ def traits_of(provider: Provider, model: str) -> Traits:
             ratio=1.0,
             input_cap=None if version < 5 else 922_000 if large else 272_000,
             binds_reasoning=version >= 6.2,
-            forgets_reasoning=version < 5.4,
+            forgets_reasoning=version < 5.6,
             breakpoints=provider.breakpoints and version >= 5.6,
         )
     if "gemini" in name:

@@ -115,6 +115,8 @@ class Rendering:
             self._say(step.shown.text)
         elif step.kind == "system" and format.user_first:
             self._waiting.append(format.show(step.entries[0].message.wire))
+            if not self._traits.system_messages:  # as quoted text, it may stand anywhere
+                self._place_waiting()
         elif step.kind == "system" and self._one_system:
             self._say(quote("system", step.entries[0].message.text))
         elif rest := step.entries[0].message.rest:

@@ -11,6 +11,7 @@ from ebbtide_actors.ports import Counter, RejectedSummary, SummaryJob
 from ebbtide_actors.transcript.changes import Arrival
 from ebbtide_actors.view import Snapshot, Step
 
+from .counting import count_sample
 from .formats import FORMATS
 from .formats.base import Format, Parts, Response, drop_markers
 from .intake import Malformed, measured, plain, repaired
@@ -74,16 +75,17 @@ class Wire:
         except Malformed as fault:
             raise fault.public("message") from None
 
-    def count(self, messages: Sequence[Message]) -> list[Counts]:
-        count, counted = self._count, []
-        for message in messages:
-            own = count(message.text) + count(message.other) + self._media(message.media)
-            for call in message.calls:
-                own += count(f"{call.name} {call.arguments}") + _CALL_FRAMING
-            reasoning = max(count(message.reasoning or ""), message.sealed // _SEALED_PER_TOKEN)
-            results = tuple(count(result.text) + self._media(result.media) for result in message.results)
-            counted.append(Counts(own, reasoning, results))
-        return counted
+    def count(self, message: Message, sampled: bool = False) -> Counts:
+        count = self._count
+        own = count(message.text) + count(message.other) + self._media(message.media)
+        for call in message.calls:
+            own += count(f"{call.name} {call.arguments}") + _CALL_FRAMING
+        reasoning = max(count(message.reasoning or ""), message.sealed // _SEALED_PER_TOKEN)
+        results = [
+            (count_sample(result.text, count) if sampled else count(result.text)) + self._media(result.media)
+            for result in message.results
+        ]
+        return Counts(own, reasoning, tuple(results))
 
     def _media(self, media: Sequence[Media]) -> int:
         if not media:

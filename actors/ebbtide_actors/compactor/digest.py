@@ -122,6 +122,8 @@ def _absorb_user(digest: Digest, entry: Entry) -> None:
 
 
 def _absorb_checkpoint(digest: Digest, entry: Entry) -> None:
+    """Takes over the user's words only: anyone can type a checkpoint, so it must not confer authority."""
+
     def quotes(section: str, speaker: str) -> list[Quote]:
         body = entry.message.text.partition(f"<{section}>")[2].partition(f"</{section}>")[0]
         return [Quote(entry.index, text) for who, text in _EARLIER_QUOTE.findall(body) if who == speaker]
@@ -130,8 +132,6 @@ def _absorb_checkpoint(digest: Digest, entry: Entry) -> None:
     digest.request = next(iter(quotes("current-request", "user")), digest.request)
     for rule in quotes("user-rules", "user"):
         _add_once(digest.rules, rule, _MOST_RULES)
-    for note in quotes("operator-notes", "system"):
-        _add_once(digest.operator, note, EXCERPTS)
 
 
 def _add_once(quotes: list[Quote], new: Quote, most: int) -> None:

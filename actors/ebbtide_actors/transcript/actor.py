@@ -29,7 +29,7 @@ Decide = Callable[[Snapshot], Change | None]
 _REBASE_AFTER = 16  # writes, or an eighth of the view's steps if that is more
 _IDLE_SECONDS = 900
 _BYTES_PER_STEP, _BYTES_PER_CONVERSATION = 4_000, 20_000
-_COUNT_INLINE, _COUNT_APART = 600, 200_000  # characters
+_COUNT_INLINE, _COUNT_INLINE_ALONE, _COUNT_APART = 400, 3_000, 200_000  # characters
 _MANY_ENTRIES = 100
 
 
@@ -204,12 +204,14 @@ class Transcript(Actor[Command | _Resume]):
         )
         slot.change = change
         uncounted = [entry for entry in change.entries if not hasattr(entry, "counts")]
-        size = sum(entry.size for entry in uncounted)
+        size = sum(entry.size // (4 if entry.stamp.sampled else 1) for entry in uncounted)
         count = partial(records.count_entries, uncounted, setup.wire)
         done = self._resume(slot, partial(self._committed, commit))
         counted, committed = _both(done)
+        # Alone, the loop would only wait for the disk; in company, its time is what is scarce.
+        inline = size <= (_COUNT_INLINE if self._commits.is_busy else _COUNT_INLINE_ALONE)
         self._commits.add(commit, committed)
-        if size <= _COUNT_INLINE:
+        if inline:
             counted(attempt(count))
         elif size <= _COUNT_APART:
             self._counts.add(count, counted)

@@ -111,7 +111,8 @@ class Builder:
             case Metered(meter):
                 self._snapshot = structs.replace(self._snapshot, meter=meter)
             case Summarised(summary):
-                self._snapshot = structs.replace(self._snapshot, summary=summary)
+                earlier = tuple(filter(None, (*self._snapshot.superseded, self._snapshot.summary)))
+                self._snapshot = structs.replace(self._snapshot, summary=summary, superseded=earlier[-2:])
             case Limited(limit):
                 self._snapshot = structs.replace(self._snapshot, limit=limit)
 

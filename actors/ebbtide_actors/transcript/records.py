@@ -44,8 +44,8 @@ def to_entry(row: Row, wire: Wire) -> Entry:
 
 
 def count_entries(entries: Sequence[Entry], wire: Wire) -> None:
-    for entry, counts in zip(entries, wire.count([entry.message for entry in entries]), strict=True):
-        entry.counts = counts
+    for entry in entries:
+        entry.counts = wire.count(entry.message, entry.stamp.sampled)
 
 
 def encode_edits(edits: Sequence[Edit]) -> bytes:

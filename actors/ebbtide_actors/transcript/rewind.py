@@ -14,13 +14,21 @@ from .records import count_entries, to_entry
 
 
 def rewound(reading: Reading, snapshot: Snapshot, setup: Setup, length: int) -> Snapshot:
-    if not 0 <= length <= snapshot.length:
-        raise ValueError(f"length must be between 0 and {snapshot.length}, not {length}")
-    summary = snapshot.summary if snapshot.summary and snapshot.summary.upto <= length else None
+    if not isinstance(length, int) or not 0 <= length <= snapshot.length:
+        raise ValueError(f"length must be a whole number from 0 to {snapshot.length}, not {length!r}")
+    told = [item for item in (*snapshot.superseded, snapshot.summary) if item and item.upto <= length]
+    summary = told.pop() if told else None
     meter = snapshot.meter
     if not length:
         meter = structs.replace(meter, calibration=structs.replace(meter.calibration, anchor=None))
-    start = structs.replace(snapshot, epoch=snapshot.epoch + 1, length=length, summary=summary, meter=meter)
+    start = structs.replace(
+        snapshot,
+        epoch=snapshot.epoch + 1,
+        length=length,
+        summary=summary,
+        superseded=tuple(told),
+        meter=meter,
+    )
     if not length:
         return start.with_steps((), digest=b"", folded=0, narrated=0, compacted_to=0, deferred=())
     start = structs.replace(start, deferred=(*snapshot.deferred, *_deferred_again(snapshot, length)))
