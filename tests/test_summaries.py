@@ -196,6 +196,17 @@ async def test_one_message_with_hundreds_of_results_gives_a_job_that_fits(runtim
     assert max(agent.provider.check(job.params) for job in summariser.jobs) < 4_000
 
 
+async def test_a_job_after_a_change_of_prompt_holds_no_reasoning_bound_to_the_old_one(runtime):
+    settings = {"model": "claude-opus-5-5", "provider": FakeProvider("anthropic", binds_reasoning=True)}
+    agent = await Agent.open(runtime, **settings)
+    for turn in range(6):
+        await agent.say(prose(200, turn))
+        await agent.reply(reasoning="Hm.")
+    agent = await Agent.open(runtime, system="Be brief.", summarizer=(summariser := Summariser()), **settings)
+    await agent.chat.compact()
+    assert agent.provider.check(summariser.jobs[0].params)
+
+
 def response(turn):
     return lambda job: FakeProvider(job.format).respond(job.params, turn)
 
