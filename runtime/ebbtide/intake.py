@@ -101,6 +101,8 @@ def measured(value: Any, root: str) -> tuple[Any, int]:
         result = copy(value, 0)
     except Malformed as fault:
         raise fault.public(root) from None
+    finally:
+        del copy  # it refers to itself, and would be left for the cycle collector
     if size > MAX_MESSAGE_BYTES:
         raise LimitExceeded(f"{root}: is larger than {MAX_MESSAGE_BYTES >> 20} MiB")
     return result, size

@@ -47,7 +47,8 @@ def entry_names(entry: Entry) -> tuple[list[str], list[str]]:
         said = "\n".join((message.text, *(call.plain_arguments() for call in message.calls)))
         seen = (*(result.text for result in message.results), message.other, message.reasoning or "")
         entry.names = " ".join(names_in(said)), " ".join(name for text in seen for name in names_in(text))
-        breathe()
+        if entry.size > 2_000 or entry.index % 16 == 0:
+            breathe()
     return entry.names[0].split(), entry.names[1].split()
 
 
