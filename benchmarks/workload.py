@@ -14,7 +14,7 @@ RESULT_TOKENS = 1_500
 TOOL = "read_file"
 TASK = "Find out why the nightly build fails, and fix it."
 
-_LINES_IN_RESULT, _LINES_IN_POOL = 129, 30_000
+_LINES_IN_RESULT, _LINES_IN_POOL = 116, 30_000
 _WORDS = (
     "account address batch buffer cache channel client column config cursor depth digest entry error event "
     "field filter frame handle header index item label layer ledger limit lock member message node offset "
