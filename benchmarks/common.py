@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
+
 T = TypeVar("T")
 Row = dict[str, Any]
 Json = dict[str, Any]
@@ -79,6 +81,10 @@ def freeze_heap() -> None:
     """Call it after imports, so that nobody is charged for collections that walk the peers' modules."""
     gc.collect()
     gc.freeze()
+
+
+def resident_mb() -> float:
+    return psutil.Process().memory_info().rss / 1e6
 
 
 @contextmanager
