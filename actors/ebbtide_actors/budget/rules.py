@@ -12,7 +12,7 @@ from ..ports import Setup
 from ..usage import Anchor, Calibration, Sent
 from ..view import Limit, Snapshot, opening_length
 
-_PRIOR_WEIGHT = 200  # tokens of evidence that the family's ratio is worth
+_PRIOR_WEIGHT = 40  # tokens of evidence that the family's ratio is worth
 _MEMORY = 20_000  # tokens of evidence that the ratio follows
 _RATIOS = (0.5, 2.5)
 _MOST_OVERHEAD = 0.25  # of the budget

@@ -11,6 +11,7 @@ from ..ports import Setup
 from ..view import Snapshot, Step, opening_length
 
 _SMALLEST_CHECKPOINT = 260  # tokens: the preface, a goal and a request
+_MOST_UNREAD = 4  # steps
 _TURN_REACH = 0.25  # how far the tail may stretch or shrink to start on a user turn
 
 
@@ -95,6 +96,8 @@ def tail_cut(steps: tuple[Step, ...], room: Room, policy: Policy) -> int:
     unread = first_unread(steps)
     if unread < cut and (steps[unread].calls or kept[unread] <= spare):
         cut = unread
+    elif unread < cut:  # too large to keep whole, but the model should see at least their previews
+        cut = min(cut, max(unread, len(steps) - _MOST_UNREAD))
     elif cut == len(steps):
         cut -= 1
     return legal_cut(steps, max(cut, 0))

@@ -10,6 +10,7 @@ from ..errors import Error
 from ..frames import clip, quote, wrap
 from ..message import Entry
 from ..ports import RejectedSummary, Setup, SummaryJob
+from ..transcript.changes import reframe
 from ..view import Snapshot, Summary
 from .checkpoint import SUMMARY_SHARE
 from .room import legal_cut, measure
@@ -58,6 +59,8 @@ def next_piece(
 ) -> Piece:
     """The next call. `entries` is the log from where `earlier` ends to the end of the settled view."""
     view, upto = settled_view(snapshot)
+    if (change := reframe(view, setup)) and change.rewrite:  # the prefix changed, and no request has gone yet
+        view = change.rewrite
     reading, room = gauge(snapshot, setup), measure(snapshot, setup)
     most = int(room.checkpoint * SUMMARY_SHARE)
     max_tokens = min(_MOST_TOKENS, reading.budget // 6)  # well above `most`: reasoning comes out of it too
@@ -107,6 +110,8 @@ def _transcript(entries: Iterable[Entry], longest: int) -> Iterator[tuple[int, s
         if message.text:
             parts.append(quote(message.role, clip(message.text, share), id=entry.index))
         parts += [quote("tool-call", clip(c.arguments, short), name=c.name, call=c.id) for c in message.calls]
+        if len(parts) > (most := max(2, longest // 100)):  # their frames alone would overflow the piece
+            parts[most:] = [f"[{len(parts) - most} more left out]"]
         if parts:
             yield entry.index, "\n".join(parts)
 
