@@ -4,7 +4,6 @@ import asyncio
 import gc
 import time
 from collections.abc import AsyncIterator
-from collections.abc import AsyncIterable
 from contextlib import AsyncExitStack
 from pathlib import Path
 
