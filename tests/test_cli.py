@@ -86,7 +86,7 @@ def test_replay_reads_standard_input_and_states_its_assumptions(run, monkeypatch
         (b'{"messages": [', "not JSON at line 1"),
         (b'{"role": "user", "content": "a"}\n\n{oops}\n', "not JSON at line 3"),
         ("[]".encode("utf-16"), "UTF-8"),
-        (gzip.compress(b"[]" * 99)[:-9], "gzip"),
+        (gzip.compress(b"[]" * 99, mtime=0)[:-9], "gzip"),
         pytest.param(b"[" * 100_000, "nested", id="nested"),
         (42, "not a conversation"),
         ([], "no messages"),

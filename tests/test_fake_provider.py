@@ -5,6 +5,7 @@ import re
 from copy import deepcopy
 
 import pytest
+
 from fake import (
     FORMATS,
     STAND_IN_SIGNATURE,

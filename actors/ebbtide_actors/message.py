@@ -85,15 +85,17 @@ class Shown(Struct, frozen=True, gc=False, array_like=True):
     tokens: int
 
 
-class Stamp(Struct, frozen=True, gc=False, omit_defaults=True):
+class _Dated(Struct, frozen=True, gc=False):
+    at: float
+
+
+class Stamp(_Dated, frozen=True, gc=False, omit_defaults=True, kw_only=True):
     """What is stored beside a message."""
 
-    at: float
     after: int | None = None  # for a reply: the revision that its request held
     ticket: int = 0
     output: int = 0  # for a reply: its reported size in our tokens, hidden reasoning included
     stale: bool = False  # its reasoning was signed against a view that has since been edited
-    flat: bool = False
     sampled: bool = False  # its results are counted from a sample
     paused: bool = False  # the model expects it sent back with nothing after it
     previews: dict[int, Shown] | None = None

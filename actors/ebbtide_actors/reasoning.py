@@ -1,9 +1,9 @@
 """What an edit of the view means for signed reasoning."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from .ports import Setup
-from .view import Step
+from .view import Snapshot, Step
 
 
 def after_edit(steps: Iterable[Step], setup: Setup) -> list[Step]:
@@ -12,15 +12,24 @@ def after_edit(steps: Iterable[Step], setup: Setup) -> list[Step]:
         step.changed(stripped=True) if setup.binds_reasoning and step.has_reasoning else step
         for step in steps
     ]
-    if setup.needs_reasoning:
-        round_ = _open_round(result)
-        if round_ and not result[round_[0]].has_reasoning:
-            for position in round_:
-                result[position] = result[position].changed(flat=True, stripped=True)
+    if lacks_reasoning(result, setup):
+        for position in _open_round(result):
+            result[position] = result[position].changed(flat=True, stripped=True)
     return result
 
 
-def _open_round(steps: list[Step]) -> list[int]:
+def lacks_reasoning(steps: Sequence[Step], setup: Setup) -> bool:
+    """Whether the provider would refuse the open tool round for not starting with reasoning."""
+    round_ = _open_round(steps) if setup.needs_reasoning else []
+    return bool(round_) and not steps[round_[0]].has_reasoning
+
+
+def is_stale(snapshot: Snapshot, setup: Setup, asked_at: int) -> bool:
+    """Whether a reply to the view of that revision was signed against a prefix that has since changed."""
+    return setup.binds_reasoning and snapshot.edited > asked_at
+
+
+def _open_round(steps: Sequence[Step]) -> list[int]:
     """The replies since the model last finished without a call."""
     positions: list[int] = []
     for position in reversed(range(len(steps))):

@@ -47,6 +47,7 @@ class Sent(Struct, frozen=True):
     counted: int  # by our tokenizer
     spent_reasoning: int
     forecast: int
+    reserve: int
     lifetime: float | None  # of its cache entry, in seconds
 
 

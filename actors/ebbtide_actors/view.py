@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, structs
 
+from .frames import OWN_OPENINGS
 from .message import Call, Entry, Result, Shown
 from .usage import Meter
 
@@ -87,6 +88,17 @@ class Step(Struct, frozen=True, gc=False, omit_defaults=True):
         return [(position, call) for position, call in enumerate(self.calls) if position not in answered]
 
     @property
+    def is_users(self) -> bool:
+        """Whether it holds words of the user's."""
+        text = self.entries[0].message.text if self.kind == "user" else ""
+        return bool(text) and not text.isspace() and not text.startswith(OWN_OPENINGS)
+
+    @property
+    def is_request(self) -> bool:
+        """Words that came with tool results add to the request under way; harnesses put reminders there."""
+        return self.is_users and not self.entries[0].message.results
+
+    @property
     def has_reasoning(self) -> bool:
         return not self.stripped and any(entry.message.reasoning is not None for entry in self.entries)
 
@@ -143,7 +155,8 @@ class Limit(Struct, frozen=True):
 
     model: str
     window: int  # stating another window starts afresh
-    tokens: int | None = None
+    maximum: int | None = None  # the window that the provider stated
+    tokens: int | None = None  # a guess at the budget, where it stated none
     size: int | None = None
 
 
@@ -153,6 +166,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     length: int = 0  # of the log
     epoch: int = 0  # counts rewinds
     generation: int = 0  # counts edits of the view other than growth
+    edited: int = 0  # the revision of the latest such edit
     replied: int = 0  # the revision of the latest reply
     steps: tuple[Step, ...] = ()
     load: Load = Load()
@@ -188,6 +202,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
             spent_reasoning=spent,
             unanswered=unanswered,
             generation=self.generation + 1,
+            edited=self.revision + 1,
             **changes,
         )
 

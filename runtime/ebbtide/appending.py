@@ -9,6 +9,7 @@ from ebbtide_actors.errors import InvalidMessage
 from ebbtide_actors.message import Call, Result, Stamp
 from ebbtide_actors.ports import Setup
 from ebbtide_actors.previews import may_need_preview
+from ebbtide_actors.reasoning import is_stale
 from ebbtide_actors.transcript import changes
 from ebbtide_actors.transcript.actor import Written
 from ebbtide_actors.transcript.changes import Arrival, Change, UnknownCall
@@ -68,6 +69,7 @@ async def append(
     arrivals: Sequence[Arrival],
     key: str | None = None,
     wanted: Callable[[Snapshot], bool] | None = None,
+    first: int = 0,
 ) -> Written:
     now, size = host.clock(), sum(arrival.size for arrival in arrivals)
     folded_calls: list[Call] = []
@@ -75,7 +77,9 @@ async def append(
     def decide(snapshot: Snapshot) -> Change | None:
         if not arrivals or (wanted and not wanted(snapshot)):
             return None
-        stamps = [Stamp(now, sampled=_is_slight(size, snapshot, setup))] * len(arrivals)
+        # A reply that comes this way answers the latest request, for all that is known.
+        stale = is_stale(snapshot, setup, max(snapshot.replied, host.planner.last_revision(name)))
+        stamps = [Stamp(now, stale=stale, sampled=_is_slight(size, snapshot, setup))] * len(arrivals)
         change = changes.append(snapshot, name, setup, arrivals, stamps, folded_calls)
         return structs.replace(change, append_key=key) if key else change
 
@@ -84,9 +88,7 @@ async def append(
             return await host.ask(name, setup, decide, watched=True)
         except UnknownCall as unknown:
             archive = await host.archive(name, setup)
-            if (call := await host.workers.readers.run(archive.find_call, unknown.result)) is None:
-                raise InvalidMessage(str(unknown)) from None
-            folded_calls.append(call)
+            folded_calls.append(await host.workers.readers.run(archive.folded_call, unknown, first))
 
 
 async def append_result(

@@ -1,13 +1,13 @@
 """Reads one conversation's log as of a snapshot. Every method blocks, so it runs off the loop."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from msgspec import Struct, structs
 
 from ebbtide_actors.errors import Conflict, InvalidMessage, UnknownHandle
 from ebbtide_actors.message import Call, Entry, Json, Result, index_in_handle
 from ebbtide_actors.ports import Reading, Row, Setup
-from ebbtide_actors.transcript.changes import Arrival, UnknownCall
+from ebbtide_actors.transcript.changes import UnknownCall
 from ebbtide_actors.transcript.edits import answers
 from ebbtide_actors.transcript.records import to_entry
 from ebbtide_actors.view import Snapshot
@@ -61,16 +61,11 @@ class Archive(Struct, frozen=True):
     def search(self, query: str, limit: int) -> list[Hit]:
         return search(self.store, self.snapshot.key, self.setup.format, searchable_text, query, limit)
 
-    def check_pairs(self, arrivals: Sequence[Arrival], length: int) -> None:
-        """Raises unless every result answers a call among `arrivals` or the first `length` messages."""
-        calls: list[Call] = []
-        for position, arrival in enumerate(arrivals, length):
-            calls += arrival.message.calls
-            for result in arrival.message.results:
-                if not any(answers(result, call) for call in reversed(calls)) and not self.find_call(
-                    result, length
-                ):
-                    raise InvalidMessage(str(UnknownCall(position, result)))
+    def folded_call(self, unknown: UnknownCall, first: int, before: int | None = None) -> Call:
+        """The call that the view lacks, or `InvalidMessage`. The caller counts its messages from `first`."""
+        if call := self.find_call(unknown.result, before):
+            return call
+        raise InvalidMessage(str(UnknownCall(first + unknown.position, unknown.result))) from None
 
     def find_call(self, result: Result, before: int | None = None) -> Call | None:
         """For a result that comes after its call has been folded."""

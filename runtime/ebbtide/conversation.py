@@ -71,8 +71,12 @@ class Conversation:
         """The next request. `context` goes at its tail; `options` override the handle's for this one."""
         setup = self._setup
         if options:
-            overrides = wire_of(setup).format.flat_options(plain(options, "options"))
-            settings = structs.replace(self._settings, options=self._settings.options | overrides)
+            format = wire_of(setup).format
+            overrides = format.flat_options(plain(options, "options"))
+            # The output limit has two names in one format, and only one may be sent.
+            replaced = format.output_keys if not overrides.keys().isdisjoint(format.output_keys) else ()
+            kept = {key: value for key, value in self._settings.options.items() if key not in replaced}
+            settings = structs.replace(self._settings, options=kept | overrides)
             setup = structs.replace(
                 (await self._host.setup(settings))[1], summarizer=setup.summarizer, settings=setup.settings
             )
@@ -141,6 +145,8 @@ class Conversation:
         return await self._host.workers.readers.run(archive.read, handle)
 
     async def search(self, query: str, limit: int = 10) -> list[Hit]:
+        if not isinstance(query, str) or not isinstance(limit, int):
+            raise TypeError("search takes a string and a whole number")
         archive = await self._host.archive(self.id, self._setup)
         return await self._host.workers.readers.run(archive.search, plain(query, "query"), limit)
 

@@ -18,6 +18,7 @@ CUSTOM = "custom:"
 _LOAD_SECONDS = 4.0
 _SLICE = 8_192  # tiktoken is quadratic on long runs, and panics on some
 SAMPLED_FROM, _WINDOW = 3_000, 128  # characters
+_STRETCH, _STRIDE = 4 * _WINDOW, 237
 _SEAM = 0.35  # tokens that cutting a word adds to a window
 _MOST_SLICES = 128  # a longer text is sampled
 
@@ -41,10 +42,14 @@ def estimate(text: str) -> int:
 
 
 def count_sample(text: str, count: Counter) -> int:
-    """Counts a quarter of the text, in windows spread evenly over it. On real tool output, that errs by a few percent."""
+    """Counts a quarter of the text, in windows spread over it, which errs by a few percent."""
     if len(text) < SAMPLED_FROM:
         return count(text)
-    sample = "".join([text[start : start + _WINDOW] for start in range(_WINDOW, len(text), 4 * _WINDOW)])
+    # Each at another place in its stretch, or fixed-width records would show only one of their fields.
+    starts = (
+        start + start * _STRIDE // _STRETCH % (_STRETCH - _WINDOW) for start in range(0, len(text), _STRETCH)
+    )
+    sample = "".join([text[start : start + _WINDOW] for start in starts])
     return round(count(sample) * len(text) / len(sample) - _SEAM * len(text) / _WINDOW)
 
 

@@ -129,18 +129,19 @@ class Host:
         decide: Decide | None = None,
         watched: bool = False,
         opens: bool = False,
+        creates: bool = True,
     ) -> Written:
         await self._door.acquire()
         try:
             self.check_open()
             reply: Promise[Written] = Promise()
-            self.transcript.tell(Command(name, setup, decide, reply, watched, opens))
+            self.transcript.tell(Command(name, setup, decide, reply, watched, opens, creates))
             return await reply.result()
         finally:
             self._door.release()
 
-    async def archive(self, name: str, setup: Setup) -> Archive:
-        return Archive(self.store, (await self.ask(name, setup)).snapshot, setup)
+    async def archive(self, name: str, setup: Setup, creates: bool = True) -> Archive:
+        return Archive(self.store, (await self.ask(name, setup, creates=creates)).snapshot, setup)
 
     async def compact(
         self, name: str, snapshot: Snapshot, setup: Setup, trigger: Trigger, focus: str | None = None

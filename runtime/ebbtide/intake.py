@@ -56,56 +56,53 @@ def plain(value: Any, root: str) -> Any:
 
 def measured(value: Any, root: str) -> tuple[Any, int]:
     """A JSON copy of `value`, and about its size in bytes. Strings are shared, so size costs no time."""
-    size = 0
-
-    def copy(item: Any, depth: int) -> Any:
-        nonlocal size
-        kind = type(item)
-        if kind is str:
-            if item.isascii():
-                size += len(item) + 4
-                return item
-            item = repaired(item)
-            size += len(item.encode()) + 4
-            return item
-        if kind is not dict and kind is not list:
-            size += 6
-            if item is None or kind is bool or kind is int:
-                return item
-            if kind is float:
-                if not math.isfinite(item):
-                    raise Malformed("", "must be a finite number")
-                return item
-            return copy(_simplified(item), depth)
-        if depth > MAX_NESTING:
-            raise Malformed("", f"is nested deeper than {MAX_NESTING} levels", LimitExceeded)
-        if size > MAX_MESSAGE_BYTES:
-            return None
-        key: Any = 0
-        try:
-            if kind is list:
-                items = []
-                for key, element in enumerate(item):  # noqa: B007
-                    items.append(copy(element, depth + 1))
-                return items
-            fields = {}
-            for key, element in item.items():
-                name = key if type(key) is str and key.isascii() else _key(key)
-                size += len(name) + 4
-                fields[name] = copy(element, depth + 1)
-            return fields
-        except Malformed as fault:
-            raise fault.under(key if isinstance(key, int) else repaired(str(key))) from None
-
+    size = [0]
     try:
-        result = copy(value, 0)
+        result = _copy(value, 0, size)
     except Malformed as fault:
         raise fault.public(root) from None
-    finally:
-        del copy  # it refers to itself, and would be left for the cycle collector
-    if size > MAX_MESSAGE_BYTES:
+    if size[0] > MAX_MESSAGE_BYTES:
         raise LimitExceeded(f"{root}: is larger than {MAX_MESSAGE_BYTES >> 20} MiB")
-    return result, size
+    return result, size[0]
+
+
+def _copy(item: Any, depth: int, size: list[int]) -> Any:
+    kind = type(item)
+    if kind is str:
+        if item.isascii():
+            size[0] += len(item) + 4
+            return item
+        item = repaired(item)
+        size[0] += len(item.encode()) + 4
+        return item
+    if kind is not dict and kind is not list:
+        size[0] += 6
+        if item is None or kind is bool or kind is int:
+            return item
+        if kind is float:
+            if not math.isfinite(item):
+                raise Malformed("", "must be a finite number")
+            return item
+        return _copy(_simplified(item), depth, size)
+    if depth > MAX_NESTING:
+        raise Malformed("", f"is nested deeper than {MAX_NESTING} levels", LimitExceeded)
+    if size[0] > MAX_MESSAGE_BYTES:
+        return None
+    key: Any = 0
+    try:
+        if kind is list:
+            items = []
+            for key, element in enumerate(item):  # noqa: B007
+                items.append(_copy(element, depth + 1, size))
+            return items
+        fields = {}
+        for key, element in item.items():
+            name = key if type(key) is str and key.isascii() else _key(key)
+            size[0] += len(name) + 4
+            fields[name] = _copy(element, depth + 1, size)
+        return fields
+    except Malformed as fault:
+        raise fault.under(key if isinstance(key, int) else repaired(str(key))) from None
 
 
 def _key(key: Any) -> str:

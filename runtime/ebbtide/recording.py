@@ -13,6 +13,7 @@ from ebbtide_actors.errors import Conflict
 from ebbtide_actors.events import UsageRecorded
 from ebbtide_actors.message import Call, Entry, Stamp
 from ebbtide_actors.ports import Setup
+from ebbtide_actors.reasoning import is_stale
 from ebbtide_actors.transcript import changes
 from ebbtide_actors.transcript.changes import Arrival, Change
 from ebbtide_actors.transcript.edits import Limited, Metered
@@ -90,9 +91,9 @@ async def record(host: Host, name: str, setup: Setup, request: Request, response
         return structs.replace(change, edits=[Metered(meter)])
 
     try:
-        written = await host.ask(name, setup, decide, watched=True)
+        written = await host.ask(name, setup, decide, watched=True, creates=False)
     except _Answered:
-        archive = await host.archive(name, setup)
+        archive = await host.archive(name, setup, creates=False)
         return _reply(
             archive.snapshot,
             setup,
@@ -124,7 +125,7 @@ async def _recall(host: Host, name: str, setup: Setup, arrivals: Sequence[Arriva
     calls = [call for arrival in arrivals for call in arrival.message.calls if call.name in RECALL_NAMES]
     if not calls or not wire_of(setup).answers_recall:
         return []
-    archive = await host.archive(name, setup)
+    archive = await host.archive(name, setup, creates=False)
     return [
         await host.workers.bulk.run(recall.answer, archive, call.name, call.arguments, len(calls))
         for call in calls
@@ -167,12 +168,8 @@ def _stamps(
     meter: Meter,
     now: float,
 ) -> list[Stamp]:
-    edited = snapshot.generation != sent.generation
-    stale = edited and setup.binds_reasoning
-    flat = False
-    if edited and setup.needs_reasoning and any(arrival.message.calls for arrival in arrivals):
-        flat = stale or all(arrival.message.reasoning is None for arrival in arrivals)
-    stamp = Stamp(now, sent.revision, sent.ticket, 0, stale or flat, flat, response.ending == "paused")
+    stale, paused = is_stale(snapshot, setup, sent.revision), response.ending == "paused"
+    stamp = Stamp(now, after=sent.revision, ticket=sent.ticket, stale=stale, paused=paused)
     output = (
         budget.in_our_tokens(meter.calibration, setup, response.report.usage.output_tokens)
         if response.report
@@ -208,7 +205,7 @@ def _reply(snapshot: Snapshot, setup: Setup, response: Response, entries: Sequen
 
 async def recover(host: Host, name: str, setup: Setup, request: Request, error: Any) -> bool:
     _check_owner(request, name)
-    overflow = find_overflow(error, setup.reserve)
+    overflow = find_overflow(error, request.sent.reserve)
     if overflow is None:
         return False
 
@@ -220,5 +217,5 @@ async def recover(host: Host, name: str, setup: Setup, request: Request, error: 
             edits=[Metered(structs.replace(snapshot.meter, calibration=calibration)), Limited(limit)]
         )
 
-    await host.ask(name, setup, decide, watched=True)
-    return True
+    await host.ask(name, setup, decide, watched=True, creates=False)
+    return not budget.is_output_to_blame(request.sent, overflow)

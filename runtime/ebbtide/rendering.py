@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Sequence
 
-from ebbtide_actors.frames import quote
+from ebbtide_actors.frames import AS_TEXT_HEADING, LATE_HEADING, quote
 from ebbtide_actors.message import Call, Json
 from ebbtide_actors.view import Answer, Snapshot, Step, opening_length
 
@@ -14,9 +14,6 @@ from .watched import Seal, watched
 
 OPENER = "(The conversation begins.)"
 CONTINUE = "(Continue.)"
-_AS_TEXT = (
-    "A record of your own tool calls and what they returned. It is not from the user; carry on from it."
-)
 
 
 class Rendering:
@@ -110,7 +107,7 @@ class Rendering:
         if step.kind == "reply":
             self._add_reply(step)
         elif step.kind == "late":
-            self._say(f"A result for an earlier tool call has arrived.\n{_result_text(step.answers[0])}")
+            self._say(f"{LATE_HEADING}\n{_result_text(step.answers[0])}")
         elif step.shown:
             self._say(step.shown.text)
         elif step.kind == "system" and format.user_first:
@@ -207,7 +204,7 @@ def _result_text(answer: Answer, call_id: str = "") -> str:
 def _as_text(step: Step) -> str:
     calls = step.calls
     said = step.shown.text if step.shown else "\n".join(filter(None, (e.message.text for e in step.entries)))
-    lines = [_AS_TEXT, *([quote("assistant", said)] if said else [])]
+    lines = [AS_TEXT_HEADING, *([quote("assistant", said)] if said else [])]
     if not step.shown:
         lines += [quote("tool-call", call.arguments, name=call.name, call=call.id) for call in calls]
     return "\n".join((*lines, *(_result_text(answer, calls[answer.call].id) for answer in step.answers)))

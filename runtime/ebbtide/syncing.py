@@ -1,17 +1,19 @@
 """Makes the log follow a list that the caller owns."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
-import anyio
+from msgspec import structs
 
 from ebbtide_actors.errors import Conflict, InvalidMessage
-from ebbtide_actors.mailbox import Promise
-from ebbtide_actors.message import Json
+from ebbtide_actors.message import Call, Json, Stamp
 from ebbtide_actors.ports import Setup
-from ebbtide_actors.transcript.actor import Command, Written
-from ebbtide_actors.transcript.changes import Arrival, Change
+from ebbtide_actors.reasoning import is_stale
+from ebbtide_actors.transcript import changes
+from ebbtide_actors.transcript.actor import Written
+from ebbtide_actors.transcript.changes import Arrival, Change, UnknownCall
+from ebbtide_actors.transcript.edits import advance
+from ebbtide_actors.transcript.records import count_entries
 from ebbtide_actors.transcript.rewind import rewound
 from ebbtide_actors.view import Snapshot
 
@@ -41,47 +43,48 @@ async def sync(host: Host, name: str, setup: Setup, messages: Sequence[Any], may
             )
         arrivals = await admit(host, setup, messages[shared:], first=shared)
         if shared < len(log):
-            await host.workers.bulk.run(archive.check_pairs, arrivals, shared)  # before anything is dropped
-            if (indices := await _replace_from(host, name, setup, seen, shared, arrivals)) is not None:
-                return indices
+            replaced = await host.workers.bulk.run(_replacement, host, name, archive, shared, arrivals)
+            if (written := await _rewrite(host, name, setup, seen, replaced)).changed:
+                return list(written.indices)
             continue
 
         def unchanged(now: Snapshot, seen: Snapshot = seen) -> bool:
             return (now.key, now.epoch, now.length) == (seen.key, seen.epoch, seen.length)
 
-        try:
-            written = await append(host, name, setup, arrivals, wanted=unchanged)
-        except InvalidMessage:  # it counts from the first new message, and the caller from the first of all
-            await host.workers.bulk.run(archive.check_pairs, arrivals, shared)
-            raise
+        written = await append(host, name, setup, arrivals, wanted=unchanged, first=shared)
         if written.changed:
             _remember(host, name, seen, log + [arrival.message.wire for arrival in arrivals])
         if written.changed or not arrivals:
             return list(written.indices)
 
 
-async def _replace_from(
-    host: Host, name: str, setup: Setup, seen: Snapshot, length: int, arrivals: Sequence[Arrival]
-) -> list[int] | None:
-    """None if the conversation moved meanwhile."""
-    shorter, cut = await shortened(host, seen, setup, length), Promise[Written]()
-
-    def is_cut(now: Snapshot) -> bool:
-        return (now.key, now.epoch, now.length) == (shorter.key, shorter.epoch, length)
-
-    # Both writes are accepted before the caller can be cancelled, so the log is never left cut and unfilled.
-    with anyio.CancelScope(shield=True):
-        host.check_open()
-        host.transcript.tell(Command(name, setup, partial(_rewrite, seen, shorter), cut, watched=True))
-        written = await append(host, name, setup, arrivals, wanted=is_cut)
-        if not (await cut.result()).changed:
-            return list(written.indices) or None
-    host.compactor.cancel_summary(name)
-    return list(written.indices) if written.changed or not arrivals else None
+def _replacement(host: Host, name: str, archive: Archive, length: int, arrivals: Sequence[Arrival]) -> Change:
+    """The log cut at `length` and filled again, as one write. Blocks."""
+    seen, setup = archive.snapshot, archive.setup
+    shorter = host.store.read(lambda reading: rewound(reading, seen, setup, length))
+    # Once the view differs from the caller's list, reasoning that was signed elsewhere is void.
+    stamps = [Stamp(host.clock(), stale=is_stale(seen, setup, 0))] * len(arrivals)
+    folded_calls: list[Call] = []
+    while True:
+        try:
+            change = changes.append(shorter, name, setup, arrivals, stamps, folded_calls)
+            break
+        except UnknownCall as unknown:
+            folded_calls.append(archive.folded_call(unknown, length, before=length))
+    count_entries(change.entries, setup.wire)
+    return structs.replace(change, rewrite=advance(shorter, seen.revision + 1, change.entries, ()))
 
 
-def _rewrite(seen: Snapshot, shorter: Snapshot, now: Snapshot) -> Change | None:
-    return Change(rewrite=shorter) if (now.key, now.revision) == (seen.key, seen.revision) else None
+async def _rewrite(host: Host, name: str, setup: Setup, seen: Snapshot, change: Change) -> Written:
+    """Writes nothing if the conversation has moved since `seen`."""
+
+    def decide(now: Snapshot) -> Change | None:
+        return change if (now.key, now.revision) == (seen.key, seen.revision) else None
+
+    written = await host.ask(name, setup, decide, watched=True)
+    if written.changed:
+        host.compactor.cancel_summary(name)
+    return written
 
 
 async def _mirror(host: Host, name: str, archive: Archive) -> list[Json]:
@@ -120,8 +123,8 @@ async def rewind(host: Host, name: str, setup: Setup, length: int) -> None:
         if length == seen.length and (length or not seen.steps):
             return
         shorter = await shortened(host, seen, setup, length)
-        if (await host.ask(name, setup, partial(_rewrite, seen, shorter), watched=True)).changed:
-            return host.compactor.cancel_summary(name)
+        if (await _rewrite(host, name, setup, seen, Change(rewrite=shorter))).changed:
+            return
 
 
 async def shortened(host: Host, snapshot: Snapshot, setup: Setup, length: int) -> Snapshot:

@@ -17,6 +17,7 @@ _MEMORY = 20_000  # tokens of evidence that the ratio follows
 _RATIOS = (0.5, 2.5)
 _MOST_OVERHEAD = 0.25  # of the budget
 _LEAST_LIMIT = 1_024
+_BESIDE_CONTEXT = 500  # tokens: the smallest checkpoint, and a preview
 
 
 class Gauge(Struct, frozen=True, gc=False):
@@ -40,6 +41,11 @@ def _limit(snapshot: Snapshot, setup: Setup) -> Limit | None:
     return limit if limit and (limit.model, limit.window) == (setup.model, setup.window) else None
 
 
+def _budget_under(maximum: int, reserve: int) -> int:
+    """A maximum that leaves no room beside the output is taken to be one for the input alone."""
+    return maximum - reserve if maximum - reserve >= _LEAST_LIMIT else max(1, maximum // 2)
+
+
 def _ratio(calibration: Calibration, setup: Setup) -> float:
     return (calibration.reported + setup.ratio * _PRIOR_WEIGHT) / (calibration.counted + _PRIOR_WEIGHT)
 
@@ -55,6 +61,8 @@ def gauge(snapshot: Snapshot, setup: Setup) -> Gauge:
     budget, max_size, load = setup.budget, setup.max_size, snapshot.load
     if limit := _limit(snapshot, setup):
         budget, max_size = min(budget, limit.tokens or budget), min(max_size, limit.size or max_size)
+        if limit.maximum:
+            budget = min(budget, _budget_under(limit.maximum, setup.reserve))
     counted = load.tokens + sum(setup.prefix.values())
     if snapshot.pins:
         counted += sum(pin.tokens for pin in snapshot.pins.values())
@@ -103,7 +111,9 @@ def too_small(snapshot: Snapshot, setup: Setup, **extra: int) -> WindowTooSmall:
 def require_room(snapshot: Snapshot, setup: Setup, context: int = 0) -> None:
     """Raises before any history is folded for the sake of a request that can never fit."""
     reading = gauge(snapshot, setup)
-    room = reading.budget * setup.policy.hard_ratio / reading.ratio - context
+    room = reading.budget * setup.policy.hard_ratio / reading.ratio
+    if context:  # unlike the prefix it can be refused before it is stored, so leave room for the rest
+        room -= context + reading.overhead / reading.ratio + min(_BESIDE_CONTEXT, snapshot.load.tokens + 50)
     if reading.counted >= room and sum(fixed_parts(snapshot, setup).values()) >= room:
         raise too_small(snapshot, setup, context=context, messages=0)
 
@@ -161,10 +171,18 @@ def learn_from_overflow(
         calibration = calibrate(snapshot, setup, sent, overflow.requested)
         if calibration.anchor and calibration.anchor.reported == overflow.requested:
             size = overflow.requested
-    tokens = int(size * 0.9)
-    if overflow.maximum and size >= (stated := max(overflow.maximum - setup.reserve, overflow.maximum // 2)):
-        tokens = stated
-    else:  # a guess, which must not leave the conversation without room for its own prefix
-        fixed = sum(fixed_parts(snapshot, setup).values()) * gauge(snapshot, setup).ratio
-        tokens = max(tokens, _LEAST_LIMIT, int(fixed * 1.2))
+    if maximum := overflow.maximum:
+        limit = structs.replace(limit, maximum=maximum)
+        if size >= _budget_under(maximum, sent.reserve) or is_output_to_blame(sent, overflow):
+            return calibration, limit
+    # A guess, which must not leave the conversation without room for its own prefix.
+    fixed = sum(fixed_parts(snapshot, setup).values()) * gauge(snapshot, setup).ratio
+    tokens = max(int(size * 0.9), _LEAST_LIMIT, int(fixed * 1.2))
     return calibration, structs.replace(limit, tokens=min(tokens, limit.tokens or tokens))
+
+
+def is_output_to_blame(sent: Sent, overflow: Overflow) -> bool:
+    """The output limit alone fills the provider's window, so a smaller input would be refused too."""
+    if not overflow.maximum or overflow.maximum - sent.reserve >= _LEAST_LIMIT:
+        return False
+    return max(sent.forecast, overflow.requested or 0) < _budget_under(overflow.maximum, sent.reserve)

@@ -53,6 +53,10 @@ class CachePlanner(Actor[PlanRequest | Reported | Forget]):
         elif cause := rules.missed(message.before, message.sent, message.report):
             self._publish(CacheMissed(message.conversation, cause))
 
+    def last_revision(self, conversation: str) -> int:
+        """The revision that this process's latest request held."""
+        return last.revision if (last := self._last.get(conversation)) else 0
+
     def reset(self, error: Error) -> None:
         self._last.clear()
 
@@ -75,6 +79,7 @@ class CachePlanner(Actor[PlanRequest | Reported | Forget]):
             reading.counted,
             snapshot.spent_reasoning,
             reading.tokens,
+            setup.reserve,
             rules.lifetime(cache, setup),
         )
         self._last[request.conversation] = sent

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import msgspec
 from msgspec import Struct, structs
 
-from ..frames import CHECKPOINT, clip
+from ..frames import CHECKPOINT_OPENING, clip
 from ..message import Entry
 from ..policy import Policy
 from ..transcript.edits import NOT_RUN_YET
@@ -50,6 +50,7 @@ class CallNote(Struct, frozen=True, array_like=True):
 class Digest(Struct):
     goal: Quote | None = None
     request: Quote | None = None
+    aside: Quote | None = None  # the latest words that came with tool results since the request
     rules: list[Quote] = []
     operator: list[Quote] = []
     users: list[Quote] = []
@@ -75,7 +76,7 @@ def absorb(stored: bytes, steps: Sequence[Step], policy: Policy) -> Digest:
     _score_names(digest, steps, upto)
     for step in steps:
         if step.kind == "user":
-            _absorb_user(digest, step.entries[0])
+            _absorb_user(digest, step)
         elif step.kind == "system" and (entry := step.entries[0]).message.text:
             _add_once(digest.operator, Quote(entry.index, clip(entry.message.text, 4_000)), EXCERPTS)
         elif step.kind == "reply":
@@ -102,13 +103,17 @@ def drop_handles(digest: Digest) -> None:
     digest.reads = [structs.replace(item, handle="") for item in digest.reads]
 
 
-def _absorb_user(digest: Digest, entry: Entry) -> None:
-    text = entry.message.text
-    if text.startswith(f"<{CHECKPOINT}>"):  # a list that was compressed before
+def _absorb_user(digest: Digest, step: Step) -> None:
+    entry, text = step.entries[0], step.entries[0].message.text
+    if text.startswith(CHECKPOINT_OPENING):  # a list that was compressed before
         return _absorb_checkpoint(digest, entry)
-    if not text.strip() or text.startswith("<evidence>"):
+    if not step.is_users:
         return
-    digest.request = Quote(entry.index, clip(text, _QUOTE_CHARACTERS))
+    said = Quote(entry.index, clip(text, _QUOTE_CHARACTERS))
+    if step.is_request or digest.request is None:
+        digest.request, digest.aside = said, None
+    else:
+        digest.aside = said
     digest.users.append(Quote(entry.index, clip(text, _EXCERPT_CHARACTERS)))
     stated = [match.end() for match in _STATED_GOAL.finditer(text)] if "User request:" in text else []
     if stated and text[stated[-1] :]:

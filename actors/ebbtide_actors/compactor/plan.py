@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 
 from .. import previews
 from ..budget.rules import gauge
-from ..frames import CHECKPOINT, escape
+from ..frames import escape
 from ..message import OWN_TEXT, Entry, Shown
 from ..ports import Setup
 from ..reasoning import after_edit
@@ -89,11 +89,13 @@ def conclude(draft: Draft) -> Proposal:
         end = max(at for at, step in enumerate(draft.steps) if step.kind in ("checkpoint", "evidence"))
         draft = draft.after("drop_old_turns", cut=end + 1)
     proposal = propose(squeeze(draft, room.checkpoint if draft.cut else 0))
-    if proposal.cost > room.hard:  # even previews of the tail are too many
-        cut = legal_cut(draft.steps, len(draft.steps) - (draft.steps[-1].kind in ("user", "note")))
-        small = structs.replace(room, checkpoint=min(room.checkpoint, room.hard / 3), evidence=0)
-        draft = draft.after("drop_old_turns", cut=max(cut, draft.cut), room=small)
-        proposal = propose(squeeze(draft, small.checkpoint))
+    last = draft.steps[-1].kind if draft.steps else ""
+    # Even previews of the tail are too many. Only a note that no request can hold is folded as well.
+    for kept in {"user": (1,), "note": (1, 0)}.get(last, (0,)):
+        if proposal.cost > room.hard:
+            small = structs.replace(room, checkpoint=min(room.checkpoint, room.hard / 3), evidence=0)
+            cut = max(draft.cut, legal_cut(draft.steps, len(draft.steps) - kept))
+            proposal = propose(squeeze(draft.after("drop_old_turns", cut=cut, room=small), small.checkpoint))
     return proposal
 
 
@@ -138,20 +140,18 @@ def _head(draft: Draft, digest: Digest) -> tuple[Step, ...]:
     room, setup, steps = draft.room, draft.setup, draft.snapshot.steps
     opening, tail = opening_length(steps), draft.steps[draft.cut :]
     folded = steps[opening : draft.cut]
-    states_request = not any(step.kind == "user" for step in tail)
+    states_request = not any(step.is_request for step in tail)
     free = room.hard * 0.85 - room.total(tail) - room.checkpoint
 
     def whole(stated: Quote | None, allowance: float, current: bool) -> list[Step]:
         """The user's own message, where the checkpoint could not hold it word for word."""
         for step in folded:
-            if stated and step.kind == "user" and step.entries[0].index == stated.index:
+            if stated and step.is_users and step.entries[0].index == stated.index:
                 message = step.entries[0].message
                 too_long = step.load.tokens > checkpoint.QUOTE_SHARE * room.checkpoint - 30
                 inexact = escape(stated.text) != stated.text or (
                     current and bool(message.media or message.other)
                 )
-                if message.text.startswith(f"<{CHECKPOINT}>"):  # from a list that was compressed before
-                    break
                 if (too_long or inexact) and room.cost(step) <= allowance:
                     return [structs.replace(step, digested=True)]
         return []

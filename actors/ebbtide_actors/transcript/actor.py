@@ -14,7 +14,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from ..budget.actor import Changed
-from ..errors import Conflict, Error, StoreError
+from ..errors import Conflict, Error
 from ..events import Event
 from ..mailbox import Actor, Promise
 from ..ports import Base, Commit, Outcome, Setup, Store, Wire
@@ -188,7 +188,7 @@ class Transcript(Actor[Command | _Resume]):
         if change.rewrite:
             base = structs.replace(change.rewrite, revision=revision)
             change = structs.replace(change, rewrite=base)
-            truncate = base.length if base.epoch != snapshot.epoch else None
+            truncate = base.length - len(change.entries) if base.epoch != snapshot.epoch else None
         elif revision == 1 or revision - slot.base_revision > max(_REBASE_AFTER, len(snapshot.steps) // 8):
             base = snapshot  # not the next one, whose messages are still being counted
         commit = Commit(
@@ -315,5 +315,5 @@ def _load(store: Store, command: Command, known: Snapshot | None) -> records.Loa
         store.create(name, setup.format, setup.settings)
         loaded = store.read(look)
     if loaded is None:
-        raise (StoreError if command.creates else Conflict)("the conversation has been deleted")
+        raise Conflict("the conversation has been deleted")
     return loaded

@@ -9,7 +9,7 @@ from ..events import Event, OutputOffloaded
 from ..message import Call, Counts, Entry, Message, Result, Shown, Stamp
 from ..ports import Lease, Setup
 from ..previews import preview_on_arrival
-from ..reasoning import after_edit
+from ..reasoning import after_edit, lacks_reasoning
 from ..view import Snapshot
 from .edits import Defer, Edit, answers
 
@@ -25,7 +25,7 @@ class Arrival(Struct, frozen=True, gc=False):
 
 
 class Change(Struct, frozen=True, kw_only=True):
-    """Either growth (`entries`, `edits`) or a `rewrite` of the whole view."""
+    """Growth (`entries`, `edits`), or a `rewrite` of the whole view that already holds any `entries`."""
 
     entries: Sequence[Entry] = ()
     edits: Sequence[Edit] = ()
@@ -44,7 +44,7 @@ class UnknownCall(InvalidMessage):
         super().__init__(
             f"messages[{position}]: the call id {named!r} answers no tool call in this conversation"
         )
-        self.result = result
+        self.position, self.result = position, result
 
 
 def append(
@@ -100,10 +100,12 @@ def repin(snapshot: Snapshot, setup: Setup, key: str, pin: Shown | None) -> Chan
 
 
 def reframe(snapshot: Snapshot, setup: Setup) -> Change | None:
-    """Records that the prefix has changed, which is an edit of all that follows it."""
-    if snapshot.frame == setup.frame:
-        return None
-    changed = {part for part in setup.frame if snapshot.frame.get(part) != setup.frame[part]}
-    if changed.issubset(_CACHE_ONLY_PARTS):
+    """Fits the view to these settings: a changed prefix is an edit of all that follows it."""
+    changed = snapshot.frame != setup.frame and any(
+        snapshot.frame.get(part) != digest
+        for part, digest in setup.frame.items()
+        if part not in _CACHE_ONLY_PARTS
+    )
+    if not changed and not lacks_reasoning(snapshot.steps, setup):
         return None
     return Change(rewrite=snapshot.with_steps(after_edit(snapshot.steps, setup), frame=setup.frame))

@@ -128,12 +128,13 @@ class Builder:
         if before and _goes_on(before, entry):
             self._replace(position - 1, before.changed(entries=(*before.entries, entry)))
         else:
-            self._insert(position, Step("reply", entry.revision, (entry,), (), None, stamp.stale, stamp.flat))
+            self._insert(position, Step("reply", entry.revision, (entry,), stripped=stamp.stale))
 
     def _add_result(self, entry: Entry, slot: int, result: Result) -> None:
         preview = (entry.stamp.previews or {}).get(slot)
-        if self._deferred:
-            self._deferred = tuple(call for call in self._deferred if call.id != result.call_id)
+        if waiting := [call for call in self._deferred if answers(result, call)]:
+            answered = next((call for call in waiting if call.id == result.call_id), waiting[0])
+            self._deferred = tuple(call for call in self._deferred if call is not answered)
         remaining = self._unanswered
         for position in reversed(range(len(self._steps))):
             if not remaining:

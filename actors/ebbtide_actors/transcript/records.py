@@ -94,7 +94,7 @@ def _decode_base(reading: Reading, key: int, setup: Setup) -> Snapshot:
     if base.tokenizer != setup.tokenizer:
         count_entries(list(entries.values()), setup.wire)
         recounted = snapshot.with_steps(step.weighed() for step in snapshot.steps)
-        snapshot = structs.replace(recounted, generation=snapshot.generation)
+        snapshot = structs.replace(recounted, generation=snapshot.generation, edited=snapshot.edited)
     return snapshot
 
 

@@ -1,7 +1,6 @@
 """The view as it would be had the log stopped earlier."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import takewhile
+from collections.abc import Iterable, Iterator
 
 from msgspec import structs
 
@@ -19,7 +18,9 @@ def rewound(reading: Reading, snapshot: Snapshot, setup: Setup, length: int) -> 
     told = [item for item in (*snapshot.superseded, snapshot.summary) if item and item.upto <= length]
     summary = told.pop() if told else None
     meter = snapshot.meter
+    limit = snapshot.limit
     if not length:
+        limit = structs.replace(limit, tokens=None) if limit else None
         meter = structs.replace(meter, calibration=structs.replace(meter.calibration, anchor=None))
     start = structs.replace(
         snapshot,
@@ -28,6 +29,7 @@ def rewound(reading: Reading, snapshot: Snapshot, setup: Setup, length: int) -> 
         summary=summary,
         superseded=tuple(told),
         meter=meter,
+        limit=limit,
     )
     if not length:
         return start.with_steps((), digest=b"", folded=0, narrated=0, compacted_to=0, deferred=())
@@ -40,7 +42,7 @@ def rewound(reading: Reading, snapshot: Snapshot, setup: Setup, length: int) -> 
         result = _rebuilt(reading, start, setup)
         gone = set(start.deferred) - _calls(result.steps)
     else:
-        result = start.with_steps(after_edit(steps, setup) if _reopens_stripped_round(steps) else steps)
+        result = start.with_steps(steps)
         gone = _calls(snapshot.steps) - _calls(steps)
     return structs.replace(result, deferred=tuple(call for call in start.deferred if call not in gone))
 
@@ -50,13 +52,7 @@ def _calls(steps: Iterable[Step]) -> set[Call]:
 
 
 def _holds_request(steps: Iterable[Step]) -> bool:
-    return any(step.kind == "user" and not step.digested for step in steps)
-
-
-def _reopens_stripped_round(steps: Sequence[Step]) -> bool:
-    """A finished tool round may lose its reasoning, but some providers refuse an open one without it."""
-    replies = (step for step in reversed(steps) if step.kind == "reply" and not step.flat)
-    return any(step.stripped for step in takewhile(lambda step: step.calls, replies))
+    return any(step.is_request and not step.digested for step in steps)
 
 
 def _deferred_again(snapshot: Snapshot, length: int) -> Iterator[Call]:

@@ -28,6 +28,7 @@ _TYPES = {
 }
 _PARSERS: dict[str, Callable[[bytes], Any]] = {"i": int, "b": unhexlify, "j": bytes}
 _REWRITTEN_AT_ONCE, _REWRITTEN_ON_CLOSE = 8 << 20, 128 << 20  # bytes
+_SCRUB_WAIT_MS = 100
 # Closing a descriptor drops all of this process's locks on the file, so none may be taken meanwhile.
 _CREATING = threading.Lock()
 
@@ -211,7 +212,14 @@ class SqliteFile(_Sqlite):
                 if writer.execute(size).fetchall()[0][0] <= largest:
                     writer.execute("VACUUM")
                     self._has_traces = False
-                writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()  # the log holds the old pages
+                # The log holds the old pages. Waiting out a long reader would hold up every other write.
+                writer.execute(f"PRAGMA busy_timeout = {_SCRUB_WAIT_MS}").fetchall()
+                try:
+                    self._has_traces |= bool(
+                        writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]
+                    )
+                finally:
+                    writer.execute(f"PRAGMA busy_timeout = {int(WAIT_SECONDS * 1000)}").fetchall()
 
     def close(self) -> None:
         with self._lending, self._probing:
