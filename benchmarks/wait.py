@@ -23,10 +23,10 @@ from .common import Config, Json, Row, Table, freeze_heap, ms, scratch_file, tim
 from .wire import Wire
 from .workload import RESULT_TOKENS, TASK, TOOL, Workload
 
-WINDOW, STEPS = 64_000, 44
+WINDOW, STEPS = 128_000, 86
 TRIGGER, TAIL = int(0.85 * WINDOW), int(0.18 * WINDOW)
 SUMMARY = "The agent has read many modules in search of what breaks the nightly build. " * 40
-_SLOW_STEPS = range(27, 40)  # from before anyone starts a summary until after all have compacted
+_SLOW_STEPS = range(56, 78)  # from before anyone starts a summary until after all have compacted
 _WIRE = Wire("openai-responses")
 METHOD = (
     "One agent reads {steps} files in a {window:,}-token window, with a {summary:g} s summariser. A wait "
@@ -152,7 +152,7 @@ async def measure(config: Config) -> list[Table]:
     for play in CONTENDERS.values():  # so that no wait includes a first import
         await play(Scene(workload, 0, 0))
     freeze_heap()
-    for model, seconds in (("slow", 0.5 * scale), ("instant", 0.0)):
+    for model, seconds in (("slow", 0.25 * scale), ("instant", 0.0)):
         scenes = {name: Scene(workload, seconds, 2 * scale) for name in CONTENDERS}
         for name, scene in scenes.items():
             await CONTENDERS[name](scene)
@@ -168,7 +168,7 @@ async def measure(config: Config) -> list[Table]:
                     "summaries_finished": scene.summaries_finished,
                 }
             )
-    method = METHOD.format(steps=STEPS, window=WINDOW, summary=2 * scale, model=0.5 * scale)
+    method = METHOD.format(steps=STEPS, window=WINDOW, summary=2 * scale, model=0.25 * scale)
     alone = "Ours alone: an instant model streams 100-event replies until the first summary has arrived."
     return [
         Table("wait", method, rows),

@@ -4,7 +4,6 @@ Summarising and compacting are separate child tasks. A compaction uses whatever 
 so one that is forced never waits for a model.
 """
 
-import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -15,19 +14,18 @@ from msgspec import Struct
 from ..budget.actor import Threshold
 from ..budget.rules import gauge, require_room
 from ..errors import Error, WindowTooSmall
-from ..events import CompactionApplied, CompactionFailed, CompactionStarted, Event, Trigger
+from ..events import CompactionFailed, CompactionStarted, Event, Trigger
 from ..mailbox import Actor, Forget, Promise
 from ..ports import Setup, Store
 from ..threads import Workers
 from ..transcript.actor import Transcript
-from ..transcript.changes import Change, offloaded
 from ..view import Snapshot
 from . import plan, summaries
+from .folder import LEAST_SAVING, Folder, Standby
 from .names import warm
 from .narrator import Narrator
 from .plan import CompressionResult
 
-_LEAST_SAVING = 0.03  # of the budget; less does not pay for rewriting the cache
 _LONGEST_BACKOFF = 300.0
 _WARM_EVERY = 0.03  # of the budget
 
@@ -54,6 +52,12 @@ class _Ended(Struct, frozen=True):
     outcome: object
 
 
+class _Folded(Struct, frozen=True):
+    """Messages have left the window, so they are worth indexing."""
+
+    key: int
+
+
 class _Work:
     def __init__(self, name: str, key: int) -> None:
         self.name, self.key = name, key
@@ -68,10 +72,9 @@ class _Work:
         self.narrated = -1  # the generation for which the summariser last succeeded
         self.failures = 0
         self.retry: tuple[float, int] = (0.0, 0)  # the time, or else the generation, of the next attempt
-        self.tried: tuple[int, int] = (
-            -1,
-            0,
-        )  # the generation last planned for, and the tokens at which to try again
+        self.tried = -1, 0  # the generation last planned for, and the tokens at which to try again
+        self.standby: Standby | None = None
+        self.stood_by = -1  # the generation for which one was planned
 
 
 class Compactor(Actor[Threshold | Compact | Settle | Forget | _Ended]):
@@ -85,7 +88,8 @@ class Compactor(Actor[Threshold | Compact | Settle | Forget | _Ended]):
         clock: Callable[[], float],
     ) -> None:
         super().__init__()
-        self._transcript, self._narrator, self._store, self._workers = transcript, narrator, store, workers
+        self._narrator, self._store, self._workers = narrator, store, workers
+        self._folder = Folder(transcript, workers, clock)
         self._publish, self._clock = publish, clock
         self._work: dict[str, _Work] = {}
         self._stopping = False
@@ -143,6 +147,9 @@ class Compactor(Actor[Threshold | Compact | Settle | Forget | _Ended]):
         if wanted and waited and "summary" not in work.tasks:
             work.summarising = anyio.CancelScope()
             self._spawn(work, "summary", partial(self._summarise, work, snapshot, setup))
+        if "summary" in work.tasks and work.stood_by != snapshot.generation:
+            work.stood_by = snapshot.generation
+            self._spawn(work, "standby", partial(self._folder.stand_by, snapshot, setup))
         if "warm" not in work.tasks and abs(latest.tokens - work.warmed) > _WARM_EVERY * setup.budget:
             work.warmed = latest.tokens
             entries = (entry for step in snapshot.steps for entry in step.all_entries())
@@ -150,7 +157,7 @@ class Compactor(Actor[Threshold | Compact | Settle | Forget | _Ended]):
         futile = work.tried[0] == snapshot.generation and latest.tokens < work.tried[1]
         busy = any(task in work.tasks for task in ("summary", "compact", "demand"))
         if latest.level != "warning" and not futile and not busy:
-            work.tried = snapshot.generation, latest.tokens + max(1, int(_LEAST_SAVING * setup.budget))
+            work.tried = snapshot.generation, latest.tokens + max(1, int(LEAST_SAVING * setup.budget))
             self._spawn(work, "compact", partial(self._compact, work, snapshot, setup, "threshold"))
 
     def _announce(self, work: _Work, snapshot: Snapshot, trigger: Trigger, tokens: int) -> None:
@@ -173,8 +180,10 @@ class Compactor(Actor[Threshold | Compact | Settle | Forget | _Ended]):
         work.tasks.remove(task)
         if isinstance(outcome, Exception) and task != "index":  # search catches up by itself
             self._publish(CompactionFailed(work.name, summaries.reason(outcome)))
-        elif isinstance(outcome, int) and not self._stopping:  # a key whose messages have left the window
-            self._spawn(work, "index", partial(self._index, outcome))
+        elif isinstance(outcome, Standby):
+            work.standby = outcome
+        elif isinstance(outcome, _Folded) and not self._stopping:
+            self._spawn(work, "index", partial(self._index, outcome.key))
         self._consider(work)
         if not work.tasks:
             for settler in work.settlers:
@@ -203,7 +212,7 @@ class Compactor(Actor[Threshold | Compact | Settle | Forget | _Ended]):
             work.failures = 0
         work.narrated = snapshot.generation
 
-    async def _on_demand(self, work: _Work, demand: Compact) -> int | None:
+    async def _on_demand(self, work: _Work, demand: Compact) -> _Folded | None:
         snapshot, setup = demand.snapshot, demand.setup
         try:
             self._announce(work, snapshot, demand.trigger, gauge(snapshot, setup).tokens)
@@ -225,55 +234,10 @@ class Compactor(Actor[Threshold | Compact | Settle | Forget | _Ended]):
         setup: Setup,
         trigger: Trigger,
         reply: Promise[CompressionResult] | None = None,
-    ) -> int | None:
-        result = CompressionResult()
+    ) -> _Folded | None:
         async with work.planning:
-            while True:
-                started = time.perf_counter()
-                snapshot = (await self._transcript.ask(work.name, setup, creates=False)).snapshot
-                if trigger != "manual" and (snapshot.key, snapshot.generation) != (seen.key, seen.generation):
-                    break
-                proposal = await self._workers.bulk.run(
-                    plan.plan, snapshot, setup, self._clock(), trigger == "manual"
-                )
-                reading = gauge(snapshot, setup)
-                least = 1 if trigger == "manual" else _LEAST_SAVING * reading.budget / reading.ratio
-                if trigger == "hard-limit" and proposal.saved < 0:
-                    proposal = plan.propose(plan.begin(snapshot, setup, 0))  # no edit, but a fresh forecast
-                elif proposal.saved < least and trigger != "hard-limit":
-                    break
-                outcomes: list[CompressionResult] = []
-                decide = partial(_decide, work.name, setup, proposal, trigger, started, outcomes)
-                if (
-                    await self._transcript.ask(work.name, setup, decide, watched=True, creates=False)
-                ).changed:
-                    result = outcomes[-1]
-                    break
+            result = await self._folder.fold(work.name, seen, setup, trigger, work.standby)
+            work.standby = None
         if reply:
             reply.keep(result)
-        return snapshot.key if result.messages_removed else None
-
-
-def _decide(
-    name: str,
-    setup: Setup,
-    proposal: plan.Proposal,
-    trigger: Trigger,
-    started: float,
-    outcomes: list[CompressionResult],
-    snapshot: Snapshot,
-) -> Change | None:
-    compacted = plan.apply(snapshot, setup, proposal)
-    if compacted is None:
-        return None
-    before, after = gauge(snapshot, setup).tokens, compacted.compacted_to
-    removed = plan.messages_in(snapshot) - plan.messages_in(compacted)
-    shortened = [offloaded(name, entry, slot) for entry, slot in proposal.truncated]
-    outcomes.append(
-        CompressionResult(list(proposal.applied), before - after, removed, [e.handle for e in shortened])
-    )
-    seconds = time.perf_counter() - started
-    applied = CompactionApplied(
-        name, trigger, proposal.applied, before, after, removed, proposal.rereads, seconds
-    )
-    return Change(rewrite=compacted, events=[*shortened, applied])
+        return _Folded(seen.key) if result.messages_removed else None

@@ -1,0 +1,91 @@
+"""Carries out one compaction: plans it off the loop, and proposes it to the transcript."""
+
+import time
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from ..budget.rules import gauge
+from ..events import CompactionApplied, Trigger
+from ..ports import Setup
+from ..threads import Workers
+from ..transcript.actor import Transcript
+from ..transcript.changes import Change, offloaded
+from ..view import Snapshot, Summary
+from . import plan
+from .plan import CompressionResult, Proposal
+
+LEAST_SAVING = 0.03  # of the budget; less does not pay for rewriting the cache
+
+
+class Standby(Struct, frozen=True):
+    """Planned while the summariser works, so that a request at the hard limit need not wait for a plan."""
+
+    proposal: Proposal
+    setup: Setup
+    summary: Summary | None
+
+    def serves(self, snapshot: Snapshot, setup: Setup) -> bool:
+        if self.setup.wire is not setup.wire or self.summary != snapshot.summary:
+            return False
+        compacted = plan.apply(snapshot, setup, self.proposal)
+        return compacted is not None and gauge(compacted, setup).pressure <= setup.policy.target_ratio
+
+
+class Folder:
+    def __init__(self, transcript: Transcript, workers: Workers, clock: Callable[[], float]) -> None:
+        self._transcript, self._workers, self._clock = transcript, workers, clock
+
+    async def stand_by(self, snapshot: Snapshot, setup: Setup) -> Standby:
+        proposal = await self._workers.background.run(plan.plan, snapshot, setup, self._clock())
+        return Standby(proposal, setup, snapshot.summary)
+
+    async def fold(
+        self, name: str, seen: Snapshot, setup: Setup, trigger: Trigger, standby: Standby | None
+    ) -> CompressionResult:
+        """Does nothing if another compaction came first, unless this one was asked for by hand."""
+        while True:
+            started = time.perf_counter()
+            snapshot = (await self._transcript.ask(name, setup, creates=False)).snapshot
+            if trigger != "manual" and (snapshot.key, snapshot.generation) != (seen.key, seen.generation):
+                return CompressionResult()
+            if trigger == "hard-limit" and standby and standby.serves(snapshot, setup):
+                proposal: Proposal | None = standby.proposal
+            else:
+                proposal = await self._workers.bulk.run(_worthwhile, snapshot, setup, self._clock(), trigger)
+            if proposal is None:
+                return CompressionResult()
+            if result := await self._propose(name, setup, proposal, trigger, started):
+                return result
+
+    async def _propose(
+        self, name: str, setup: Setup, proposal: Proposal, trigger: Trigger, started: float
+    ) -> CompressionResult | None:
+        """None if the proposal no longer holds."""
+        result = None
+
+        def decide(snapshot: Snapshot) -> Change | None:
+            nonlocal result
+            compacted = plan.apply(snapshot, setup, proposal)
+            if compacted is None:
+                return None
+            before, after = gauge(snapshot, setup).tokens, compacted.compacted_to
+            removed = plan.messages_in(snapshot) - plan.messages_in(compacted)
+            shortened = [offloaded(name, entry, slot) for entry, slot in proposal.truncated]
+            handles, seconds = [event.handle for event in shortened], time.perf_counter() - started
+            result = CompressionResult(list(proposal.applied), before - after, removed, handles)
+            applied = CompactionApplied(
+                name, trigger, proposal.applied, before, after, removed, proposal.rereads, seconds
+            )
+            return Change(rewrite=compacted, events=[*shortened, applied])
+
+        written = await self._transcript.ask(name, setup, decide, watched=True, creates=False)
+        return result if written.changed else None
+
+
+def _worthwhile(snapshot: Snapshot, setup: Setup, now: float, trigger: Trigger) -> Proposal | None:
+    proposal, reading = plan.plan(snapshot, setup, now, trigger == "manual"), gauge(snapshot, setup)
+    if trigger == "hard-limit":  # even a proposal with no edit replaces a forecast that may be wrong
+        return proposal if proposal.saved >= 0 else plan.propose(plan.begin(snapshot, setup, now))
+    least = 1 if trigger == "manual" else LEAST_SAVING * reading.budget / reading.ratio
+    return proposal if proposal.saved >= least else None
