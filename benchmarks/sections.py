@@ -4,7 +4,18 @@ import importlib
 
 from .common import Config, Table
 
-DEFAULT = ("step", "throughput", "wait", "stream", "stalls", "interfaces", "upkeep", "imports", "adapters")
+DEFAULT = (
+    "step",
+    "throughput",
+    "wait",
+    "stream",
+    "stalls",
+    "interfaces",
+    "upkeep",
+    "rounds",
+    "imports",
+    "adapters",
+)
 ON_CORPUS = ("bill", "retention", "forecast", "search", "exchanges")
 ON_POSTGRES = ("step", "throughput")
 OPTIONAL = ("soak", *ON_CORPUS)

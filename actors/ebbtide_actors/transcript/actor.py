@@ -88,8 +88,8 @@ class Transcript(Actor[Command | _Resume]):
         super().__init__()
         self._store, self._workers, self._memory = store, workers, memory
         self._publish, self._changed, self._forget = publish, changed, forget
-        self._commits = Batches[Commit, Outcome](workers.writer, store.commit, 96)
-        self._counts = Batches[Callable[[], None], Any](workers.counter, _count_all, 16)
+        self._commits = Batches[Commit, Outcome](workers.writer, store.commit, 48)
+        self._counts = Batches[Callable[[], None], Any](workers.counter, _count_all, 8)
         self._slots: OrderedDict[str, _Slot] = OrderedDict()
         self._weight = 0
 
