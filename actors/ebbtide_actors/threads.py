@@ -4,8 +4,9 @@ anyio's own pool is shared with the application, outlives the runtime, and needs
 """
 
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -119,6 +120,19 @@ class Workers:
             await closed.wait()
         finally:
             closer.join()
+
+
+def breathe() -> None:
+    """Hands the interpreter to the event loop, which would otherwise wait out a 5 ms slice for it."""
+    time.sleep(0)
+
+
+def paced(items: Iterable[T]) -> Iterator[T]:
+    """For long loops in worker threads."""
+    for number, item in enumerate(items, 1):
+        if not number % 128:
+            breathe()
+        yield item
 
 
 def attempt(job: Callable[[], T]) -> T | Exception:

@@ -10,6 +10,7 @@ from ebbtide_actors.message import Call, Result, Stamp
 from ebbtide_actors.ports import Setup
 from ebbtide_actors.previews import may_need_preview
 from ebbtide_actors.reasoning import is_stale
+from ebbtide_actors.threads import paced
 from ebbtide_actors.transcript import changes
 from ebbtide_actors.transcript.actor import Written
 from ebbtide_actors.transcript.changes import Arrival, Change, UnknownCall
@@ -30,7 +31,8 @@ async def admit(
 
     def admit_all() -> list[Arrival]:
         return [
-            wire.admit(message, f"{root}[{position}]") for position, message in enumerate(messages, first)
+            wire.admit(message, f"{root}[{position}]")
+            for position, message in enumerate(paced(messages), first)
         ]
 
     arrivals = admit_all() if len(messages) <= _ADMIT_INLINE else await host.workers.bulk.run(admit_all)

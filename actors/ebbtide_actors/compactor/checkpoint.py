@@ -95,7 +95,7 @@ def write(digest: Digest, layout: Layout) -> tuple[Shown, list[str]]:
             lambda kept: quote("model-summary", clip(summary.text, len(kept)), note=about),
         )
     users = [user for user in digest.users if user.index not in quoted]
-    index_needs = 30 + sum(len(name) for name in (*digest.names, *digest.paths)) / 2.5
+    index_needs = 30 + len("".join((*digest.names, *digest.paths))) / 2.5
 
     def at_least(share: float, tokens: int, of_spare: float) -> float:
         """More than its share in a small checkpoint, and in one whose index leaves room."""

@@ -13,10 +13,11 @@ from msgspec import Struct, structs
 from ..frames import CHECKPOINT_OPENING, clip
 from ..message import Entry
 from ..policy import Policy
+from ..threads import breathe
 from ..transcript.edits import NOT_RUN_YET
 from ..view import Step
 from . import evidence
-from .names import breathe, entry_names, names_in, paths_in
+from .names import entry_names, names_in, paths_in
 
 EXCERPTS = 8
 _MOST_CALLS, _MOST_NAMES, _MOST_PATHS, _MOST_RULES, _MOST_TOOLS = 120, 4_000, 150, 24, 200
@@ -183,10 +184,9 @@ def _score_names(digest: Digest, steps: Sequence[Step], upto: int) -> None:
             recency = weight(entry.index)
             # One name in a long listing is less likely to matter than one in a short answer.
             for group, worth in ((said, _SAID), (seen, _SEEN)):
-                score = 8 * worth * recency / (1 + len(group) / 60) ** 0.5
-                # Room in the index is tokens, and names led by digits are seldom used again.
+                score = worth * recency / (1 + len(group) / 60) ** 0.5
                 for name in group:
-                    names[name] = names.get(name, 0.0) + score / (len(name) + (8 if name > ":" else 32))
+                    names[name] = names.get(name, 0.0) + score
             for call in entry.message.calls:
                 for path in paths_in(call.arguments.replace("\\n", " ")):
                     paths[path] = paths.get(path, 0.0) + recency
@@ -195,10 +195,12 @@ def _score_names(digest: Digest, steps: Sequence[Step], upto: int) -> None:
                     paths[path] = paths.get(path, 0.0) + 0.1 * recency
         if position % 8 == 7:
             breathe()
-    digest.names, digest.paths = _best(names, _MOST_NAMES), _best(paths, _MOST_PATHS)
+    # Room in the index is tokens, and names led by digits are seldom used again.
+    value = {name: score / (len(name) + (8 if name > ":" else 32)) for name, score in names.items()}
+    digest.names, digest.paths = _best(names, value, _MOST_NAMES), _best(paths, paths, _MOST_PATHS)
 
 
-def _best(scores: dict[str, float], most: int) -> dict[str, float]:
-    ranked = sorted(scores, key=scores.__getitem__, reverse=True)[:most]
+def _best(scores: dict[str, float], value: dict[str, float], most: int) -> dict[str, float]:
+    ranked = sorted(value, key=value.__getitem__, reverse=True)[:most]
     breathe()
     return {name: int(scores[name] * 1e5) / 1e5 for name in ranked}

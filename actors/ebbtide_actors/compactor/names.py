@@ -2,10 +2,10 @@
 
 import re
 import string
-import time
 from collections.abc import Iterable
 
 from ..message import Entry
+from ..threads import breathe
 
 _WORD = frozenset((string.ascii_letters + string.digits + "_.-").encode())
 _SPLIT = bytes(byte if byte in _WORD else 32 for byte in range(256))
@@ -57,8 +57,3 @@ def warm(entries: Iterable[Entry]) -> None:
     for entry in entries:
         if entry.names is None:
             entry_names(entry)
-
-
-def breathe() -> None:
-    """Hands the interpreter to the event loop, which would otherwise wait out a 5 ms slice for it."""
-    time.sleep(0)

@@ -62,6 +62,8 @@ def append(
         entry = Entry(snapshot.length + position, snapshot.revision + 1, stamp, arrival.message, arrival.size)
         new_calls += entry.message.calls
         for result in entry.message.results:
+            if new_calls and new_calls[-1].id == result.call_id:  # by far the most common case
+                continue
             known = any(answers(result, call) for call in reversed(new_calls)) or find_call(snapshot, result)
             if not known and not any(answers(result, call) for call in folded_calls):
                 raise UnknownCall(position, result)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct, structs
 
 from ..message import Call, Entry, Result, Shown
+from ..threads import paced
 from ..usage import Meter
 from ..view import Answer, Limit, Snapshot, Step, Summary
 
@@ -41,7 +42,7 @@ Edit = CloseCalls | Note | Defer | Metered | Summarised | Limited
 
 def advance(snapshot: Snapshot, revision: int, entries: Sequence[Entry], edits: Sequence[Edit]) -> Snapshot:
     builder = Builder(snapshot)
-    for entry in entries:
+    for entry in paced(entries):
         builder.add(entry)
     for edit in edits:
         builder.edit(edit, revision)
