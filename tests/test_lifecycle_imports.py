@@ -53,6 +53,23 @@ def test_importing_loads_no_vocabulary_and_nothing_heavy():
     assert not loaded & {"genai_prices", "psycopg", "rich", "anthropic", "openai"}
 
 
+@pytest.mark.parametrize(
+    ("module", "framework"),
+    [
+        ("langchain", "langchain"),
+        ("pydantic_ai", "pydantic_ai"),
+        ("openai_agents", "agents"),
+        ("otel", "opentelemetry"),
+    ],
+)
+def test_an_integration_without_its_framework_names_the_extra(module, framework):
+    with pytest.raises(subprocess.CalledProcessError) as failed:
+        run(f"import sys; sys.modules[{framework!r}] = None; import ebbtide.integrations.{module}")
+    last = failed.value.stderr.splitlines()[-1]
+    assert last.startswith("ModuleNotFoundError")
+    assert last.endswith(f"pip install 'ebbtide[{module.replace('_', '-')}]'")
+
+
 def test_the_actors_never_import_the_runtime():
     imported = set()
     for path in Path(ebbtide_actors.__file__).parent.rglob("*.py"):

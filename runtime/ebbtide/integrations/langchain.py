@@ -4,19 +4,22 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Annotated, Any, NoReturn, NotRequired, Unpack
 from uuid import uuid4
 
-from langchain.agents.middleware import AgentMiddleware, AgentState, ModelRequest, ModelResponse
-from langchain.agents.middleware.types import PrivateStateAttr
-from langchain.tools import ToolRuntime
-from langchain_core.messages import AIMessage
-from langchain_core.tools import BaseTool, StructuredTool
-from langchain_core.utils.function_calling import convert_to_openai_tool
-from langgraph.runtime import Runtime as GraphRuntime
-
 import ebbtide
 
 from . import _mirror
 from ._bridge import Attempt, Bridge, Json, Prompt, Settings
-from ._langchain_messages import mirror_of, restored, usage_of
+from ._extras import needs_extra
+
+with needs_extra("langchain"):
+    from langchain.agents.middleware import AgentMiddleware, AgentState, ModelRequest, ModelResponse
+    from langchain.agents.middleware.types import PrivateStateAttr
+    from langchain.tools import ToolRuntime
+    from langchain_core.messages import AIMessage
+    from langchain_core.tools import BaseTool, StructuredTool
+    from langchain_core.utils.function_calling import convert_to_openai_tool
+    from langgraph.runtime import Runtime as GraphRuntime
+
+    from ._langchain_messages import mirror_of, restored, usage_of
 
 __all__ = ["EbbtideMiddleware"]
 

@@ -9,31 +9,33 @@ from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import AsyncExitStack
 from typing import Any, TypeVar, Unpack
 
-from agents import (
-    Agent,
-    AgentOutputSchemaBase,
-    FunctionTool,
-    Handoff,
-    ItemHelpers,
-    Model,
-    ModelProvider,
-    ModelResponse,
-    ModelRetryAdvice,
-    ModelRetryAdviceRequest,
-    ModelSettings,
-    MultiProvider,
-    Tool,
-    TResponseInputItem,
-    Usage,
-    UserError,
-)
-from agents.items import TResponseOutputItem, TResponseStreamEvent
-from agents.tool_context import ToolContext
-from openai.types.responses import ResponseUsage
-
 import ebbtide
 
 from ._bridge import Attempt, Bridge, Json, Prompt, Settings
+from ._extras import needs_extra
+
+with needs_extra("openai-agents"):
+    from agents import (
+        Agent,
+        AgentOutputSchemaBase,
+        FunctionTool,
+        Handoff,
+        ItemHelpers,
+        Model,
+        ModelProvider,
+        ModelResponse,
+        ModelRetryAdvice,
+        ModelRetryAdviceRequest,
+        ModelSettings,
+        MultiProvider,
+        Tool,
+        TResponseInputItem,
+        Usage,
+        UserError,
+    )
+    from agents.items import TResponseOutputItem, TResponseStreamEvent
+    from agents.tool_context import ToolContext
+    from openai.types.responses import ResponseUsage
 
 __all__ = ["with_ebbtide"]
 

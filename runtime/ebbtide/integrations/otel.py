@@ -5,11 +5,17 @@ from collections.abc import Mapping
 
 import anyio
 from anyio.abc import TaskStatus
-from opentelemetry import metrics, trace
-from opentelemetry.context import Context
-from opentelemetry.trace import SpanKind, StatusCode
 
 import ebbtide
+
+from ._extras import needs_extra
+
+with needs_extra("otel"):
+    from opentelemetry import metrics, trace
+    from opentelemetry.context import Context
+    from opentelemetry.trace import SpanKind, StatusCode
+
+__all__ = ["export"]
 
 Attributes = Mapping[str, str | int | float | tuple[str, ...]]
 

@@ -4,17 +4,20 @@ from copy import copy
 from dataclasses import replace
 from typing import Any, Self, Unpack
 
-from pydantic_ai import FunctionToolset, RunContext, Tool
-from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
-from pydantic_ai.exceptions import RetryModelRequest
-from pydantic_ai.messages import ModelResponse
-from pydantic_ai.models import ModelRequestContext
-
 import ebbtide
 
 from . import _mirror
 from ._bridge import Attempt, Bridge, Json, Prompt, Settings
-from ._pydantic_messages import History, mirror_of_reply, usage_of
+from ._extras import needs_extra
+
+with needs_extra("pydantic-ai"):
+    from pydantic_ai import FunctionToolset, RunContext, Tool
+    from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+    from pydantic_ai.exceptions import RetryModelRequest
+    from pydantic_ai.messages import ModelResponse
+    from pydantic_ai.models import ModelRequestContext
+
+    from ._pydantic_messages import History, mirror_of_reply, usage_of
 
 __all__ = ["EbbtideCapability"]
 
