@@ -32,6 +32,7 @@ from .formats import find_format
 from .providers import UNKNOWN, traits_of
 from .wire import Wire, plain_copy
 
+_DEFAULTS = Policy()
 _TARGET_OF_THRESHOLD = 0.725  # the default threshold gives the runtime's default target
 
 
@@ -51,7 +52,7 @@ class ProgressiveCompressor:
 
     def __init__(
         self,
-        max_output_size: int = 200 * 1024,
+        max_output_size: int = _DEFAULTS.max_output_size,
         truncated_output_dir: str | os.PathLike[str] = ".ebbtide-context",
         summarizer: Callable[[SummaryJob], Any] | None = None,
     ) -> None:
@@ -66,25 +67,6 @@ class ProgressiveCompressor:
         manager.add_message(*messages)
         return manager.compress()
 
-    def path_for(self, entry: Entry, slot: int) -> Path:
-        return (
-            self.truncated_output_dir
-            / f"{hashlib.sha256(entry.message.slot_text(slot).encode()).hexdigest()[:32]}.txt"
-        )
-
-    def save(self, entry: Entry, slot: int) -> str:
-        path = self.path_for(entry, slot)
-        try:
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(
-                dir=path.parent, delete=False
-            ) as file:  # private, and never half there
-                file.write(entry.message.slot_text(slot).encode())
-            os.replace(file.name, path)
-        except OSError as error:
-            raise StoreError(f"cannot save a truncated output in {path.parent}: {error.strerror}") from error
-        return str(path)
-
 
 class ContextManager:
     """Holds one conversation in memory. Not thread-safe."""
@@ -93,8 +75,8 @@ class ContextManager:
         self,
         max_tokens: int = 128_000,
         compression_threshold: float = 0.8,
-        keep_turns: int = 20,
-        tool_result_max_age_ms: float = 300_000,
+        keep_turns: int = _DEFAULTS.keep_turns,
+        tool_result_max_age_ms: float = _DEFAULTS.tool_result_max_age * 1000,
         *,
         compressor: ProgressiveCompressor | None = None,
         format: str = "openai-chat",
@@ -112,7 +94,7 @@ class ContextManager:
         policy = Policy(
             warning_ratio=compression_threshold,
             compact_ratio=compression_threshold,
-            hard_ratio=max(compression_threshold, Policy().hard_ratio),
+            hard_ratio=max(compression_threshold, _DEFAULTS.hard_ratio),
             target_ratio=compression_threshold * _TARGET_OF_THRESHOLD,
             keep_turns=keep_turns,
             tool_result_max_age=tool_result_max_age_ms / 1000,
@@ -199,7 +181,8 @@ class ContextManager:
             raise too_small(after or before, self._setup)
         if not proposal or not after:
             return CompressionResult(messages=plain_copy(self.get_messages()))
-        paths = list(dict.fromkeys(self.compressor.save(entry, slot) for entry, slot in proposal.truncated))
+        folder = self.compressor.truncated_output_dir
+        paths = list(dict.fromkeys(_save(folder, entry, slot) for entry, slot in proposal.truncated))
         self._view, self._compressed_at = after, self._clock()
         self._saved |= dict.fromkeys(paths)
         removed = plan.messages_in(before) - plan.messages_in(after)
@@ -209,16 +192,16 @@ class ContextManager:
         )
 
     def _plan(self) -> plan.Proposal:
+        folder = self.compressor.truncated_output_dir
         draft = structs.replace(
             plan.begin(self._view, self._setup, self._clock()),
-            pointer=lambda entry, slot: f"the whole text is in {self.compressor.path_for(entry, slot)}",
+            pointer=lambda entry, slot: f"the whole text is in {_path_for(folder, entry, slot)}",
             hint="",
             shows_handles=False,
         )
         for strategy in STRATEGIES:
-            proposal = plan.propose(
-                draft := strategy(self._summarised(draft) if strategy is llm_summarize else draft)
-            )
+            draft = strategy(self._summarised(draft) if strategy is llm_summarize else draft)
+            proposal = plan.propose(draft)
             if proposal.cost <= draft.room.target:
                 return proposal
         return plan.conclude(draft)
@@ -240,6 +223,23 @@ class ContextManager:
         except Exception as error:
             log(logging.WARNING, "CompactionFailed", reason=summaries.reason(error))
         return structs.replace(draft, summary=view.summary)
+
+
+def _path_for(folder: Path, entry: Entry, slot: int) -> Path:
+    return folder / f"{hashlib.sha256(entry.message.slot_text(slot).encode()).hexdigest()[:32]}.txt"
+
+
+def _save(folder: Path, entry: Entry, slot: int) -> str:
+    """Through a temporary file, so that it is private and never half there."""
+    path = _path_for(folder, entry, slot)
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+            file.write(entry.message.slot_text(slot).encode())
+        os.replace(file.name, path)
+    except OSError as error:
+        raise StoreError(f"cannot save a truncated output in {folder}: {error.strerror}") from error
+    return str(path)
 
 
 def _wait_for(answer: Awaitable[Any], seconds: float) -> Any:

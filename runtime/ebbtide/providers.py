@@ -23,9 +23,9 @@ class Provider(Struct, frozen=True, kw_only=True):
     breakpoints: bool = False  # takes prompt_cache_breakpoint, on models that do
     cache_lifetime: float | None = None
     max_size: int = 30 * _MB
-    rejects: tuple[str, ...] = ()
-    forces: dict[str, bool] = {}
-    refused_reasoning: tuple[str | None, ...] = ()  # as the reasoning_content of a reply with calls
+    rejects: tuple[str, ...] = ()  # options that are left out
+    forces: dict[str, bool] = {}  # options that are always set
+    refused_reasoning: tuple[str | None, ...] = ()  # values of reasoning_content, in a reply with calls
     parses_arguments: bool = True  # refuses a call whose arguments are not JSON
 
 
@@ -135,7 +135,7 @@ def find_provider(provider: str | None, model: str, format: str) -> Provider:
     name = provider.lower()
     host = urlsplit(name if "//" in name else f"//{name}").hostname or ""
     if format == "anthropic" and "claude" in model and re.search("bedrock|vertex|aiplatform|foundry", name):
-        return PROVIDERS[0]
+        name, host = "anthropic", ""  # the same API, sold by a cloud
     for known in PROVIDERS:
         if name in (known.name, *known.aliases) or any(f".{host}".endswith(f".{own}") for own in known.hosts):
             return known

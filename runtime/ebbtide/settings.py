@@ -199,7 +199,7 @@ def _digest(value: Any) -> str:
 
 
 def _without_secrets(value: Any, inside: bool = False) -> Any:
-    """Settings are stored, and credentials must not be."""
+    """Settings are stored, so credentials in headers, queries and MCP servers are left out."""
     if isinstance(value, list):
         return [_without_secrets(item, inside) for item in value]
     if not isinstance(value, dict):

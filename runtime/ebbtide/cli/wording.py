@@ -1,5 +1,6 @@
 """A replay's findings in words and rows, the same for the terminal and the HTML page."""
 
+from ..simulation.baseline import KEEP, TRIGGER
 from ..simulation.report import Report, share
 
 COMPARISON_HEADER = ("", "ebbtide", "baseline")
@@ -47,7 +48,8 @@ def notes(report: Report) -> list[str]:
     return [
         f"This is a simulation: no provider was called. Tokens are counted with {report.tokenizer} and "
         f"billed by {_CACHES[report.cache_model]}, in units of one uncached input token.",
-        "The baseline summarises at 85% of the window, keeps 10% and has a perfect five-minute cache.",
+        f"The baseline summarises at {TRIGGER:.0%} of the window, keeps {KEEP:.0%} and has a perfect "
+        "five-minute cache.",
         "A blind call uses an exact name from earlier in the conversation that its request no longer shows.",
         *report.assumptions,
     ]

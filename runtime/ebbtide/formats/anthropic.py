@@ -9,7 +9,7 @@ from ebbtide_actors.usage import Usage
 from ..intake import Malformed
 from ..providers import Traits
 from .anthropic_stream import AnthropicAccumulator, read_usage
-from .base import Accumulator, Answered, Format, Parts, Response
+from .base import EMPTY, Accumulator, Answered, Format, Parts, Response
 from .reading import Content, as_json, figure, need, need_name, need_role, refuse_error, result_content
 
 _ROLES: dict[str, Role] = {"user": "user", "assistant": "assistant", "system": "system"}
@@ -17,7 +17,7 @@ _THINKING = ("thinking", "redacted_thinking")
 _UNMARKABLE = (*_THINKING, "compaction", "tool_addition", "tool_removal", "fallback")
 _RESULT_BLOCKS = ("text", "image", "document", "search_result", "tool_reference", "browser_state")
 _SERVER_USES = ("server_tool_use", "mcp_tool_use")
-_EMPTY = {"type": "text", "text": "(empty)"}
+_EMPTY_BLOCK = {"type": "text", "text": EMPTY}
 _LEAST_THINKING = 1024
 
 
@@ -43,7 +43,7 @@ def _read_block(content: Content, block: Json) -> None:
         content.add_unknown(block)
 
 
-def blocks_of(content: Any) -> list[Json]:
+def _blocks_of(content: Any) -> list[Json]:
     """Always blocks, so that adding a marker changes nothing else; and never blank text, which is refused."""
     blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content or []
     return [block for block in blocks if block.get("type") != "text" or not _is_blank(block.get("text", ""))]
@@ -97,7 +97,7 @@ class Anthropic(Format):
         return {"name": name, "description": description, "input_schema": parameters}
 
     def show(self, message: Json) -> Json:
-        return message | {"content": blocks_of(message["content"]) or [_EMPTY]}
+        return message | {"content": _blocks_of(message["content"]) or [_EMPTY_BLOCK]}
 
     def show_reply(
         self, messages: Sequence[Message], ids: Sequence[str], stripped: bool, traits: Traits
@@ -106,7 +106,7 @@ class Anthropic(Format):
         for message in messages:
             blocks = [
                 block | {"id": next(unused)} if block["type"] == "tool_use" else block
-                for block in blocks_of(message.wire["content"])
+                for block in _blocks_of(message.wire["content"])
                 if not (stripped and block["type"] in _THINKING)
             ]
             if shown:  # results must directly follow the message with the calls
@@ -116,7 +116,7 @@ class Anthropic(Format):
                 wire = {"role": "assistant"} if message.wire.get("type") == "message" else message.wire
                 shown.append(wire | {"content": blocks})
         if shown and all(block["type"] in _THINKING for block in shown[0]["content"]):
-            shown[0]["content"].append(_EMPTY)  # a reply may not end on thinking
+            shown[0]["content"].append(_EMPTY_BLOCK)  # a reply may not end on thinking
         return shown
 
     def show_results(self, answers: Sequence[Answered]) -> list[Json]:
@@ -126,14 +126,14 @@ class Anthropic(Format):
             if answer.text is not None:
                 block["content"] = answer.text
             elif isinstance(block.get("content"), list):
-                block["content"] = blocks_of(block["content"])
+                block["content"] = _blocks_of(block["content"])
             if block.get("is_error") and not block.get("content"):
-                block["content"] = [_EMPTY]
+                block["content"] = [_EMPTY_BLOCK]
             blocks.append(block)
         return [{"role": "user", "content": blocks}]
 
     def join(self, results: Json, rest: Json) -> Json:
-        return rest | {"content": results["content"] + blocks_of(rest["content"])}
+        return rest | {"content": results["content"] + _blocks_of(rest["content"])}
 
     def opens_itself(self, message: Json) -> bool:
         return bool(message["content"][0].get("type") == "compaction")
@@ -157,7 +157,7 @@ class Anthropic(Format):
         return options
 
     def params(self, parts: Parts) -> Json:
-        system, tools, messages = blocks_of(parts.system), list(parts.tools), parts.messages
+        system, tools, messages = _blocks_of(parts.system), list(parts.tools), parts.messages
         if parts.cache.mode == "explicit":
             marker = {"type": "ephemeral", "ttl": "1h"} if parts.cache.ttl == "1h" else {"type": "ephemeral"}
             _mark_last(system or tools, marker)
@@ -186,9 +186,9 @@ class Anthropic(Format):
         content = (
             messages[0]["content"]
             if len(messages) == 1
-            else [b for m in messages for b in blocks_of(m["content"])]
+            else [b for m in messages for b in _blocks_of(m["content"])]
         )
-        content = blocks_of(content) if isinstance(content, str) else content
+        content = _blocks_of(content) if isinstance(content, str) else content
         stop = "tool_use" if any(block.get("type") == "tool_use" for block in content) else "end_turn"
         counts = usage and {
             "input_tokens": usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens,

@@ -13,6 +13,7 @@ from ebbtide_actors.usage import Report, Usage
 from ..providers import Traits
 
 INTERRUPTED = "interrupted"
+EMPTY = "(empty)"  # stands in where a provider refuses blank text
 MARKERS = ("cache_control", "prompt_cache_breakpoint")
 
 

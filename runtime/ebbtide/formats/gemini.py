@@ -10,7 +10,7 @@ from ebbtide_actors.usage import Report, Usage
 
 from ..intake import Malformed, plain
 from ..providers import Traits
-from .base import Accumulator, Answered, Format, Parts, Response
+from .base import EMPTY, Accumulator, Answered, Format, Parts, Response
 from .reading import Content, as_json, each, fields, figure, need, need_name, need_role, refuse_error, within
 
 _ROLES: dict[str, Role] = {"user": "user", "model": "assistant", "tool": "user", "function": "user"}
@@ -161,7 +161,7 @@ class Gemini(Format):
         return [{_DECLARATIONS[0]: declared}, *others] if declared else others
 
     def show(self, message: Json) -> Json:
-        return message | {"role": "user", "parts": _filled(message["parts"]) or [{"text": "(empty)"}]}
+        return message | {"role": "user", "parts": _filled(message["parts"]) or [{"text": EMPTY}]}
 
     def show_reply(
         self, messages: Sequence[Message], ids: Sequence[str], stripped: bool, traits: Traits

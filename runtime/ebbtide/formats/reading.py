@@ -1,4 +1,4 @@
-"""Shared pieces for reading messages."""
+"""What the formats share: checked access to fields, tool results and usage."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, get_args
@@ -107,7 +107,7 @@ class Content:
 
     def result(self, call_id: str, block: Json, is_error: bool | None = None, **more: Any) -> Result:
         text = "\n".join((*self.texts, *self.others))
-        failed = text[:5].lower() == "error" if is_error is None else is_error
+        failed = _says_error(text) if is_error is None else is_error
         return Result(call_id, text, block, failed, tuple(self.media), **more)
 
     def message(self, role: Role, wire: Json, rest: Json | None, **flags: bool) -> Message:
@@ -124,6 +124,10 @@ class Content:
             tuple(self.media),
             **flags,
         )
+
+
+def _says_error(text: str) -> bool:
+    return text[:5].lower() == "error"
 
 
 def _thinned(value: Any) -> Any:
@@ -155,7 +159,7 @@ def flagged(content: str | list[Json], is_error: bool, text_type: str) -> str | 
     if not is_error:
         return content
     if isinstance(content, str):
-        return content if content[:5].lower() == "error" else f"Error: {content}"
+        return content if _says_error(content) else f"Error: {content}"
     return [{"type": text_type, "text": "Error:"}, *content]
 
 

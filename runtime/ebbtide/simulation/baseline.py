@@ -15,7 +15,7 @@ from .cache import OUTPUT_PRICE, Charge
 from .names import Names, names_used
 from .prompt import SHORT_TTL, Block, size
 
-_TRIGGER, _KEEP = 0.85, 0.10
+TRIGGER, KEEP = 0.85, 0.10
 _SUMMARY_TOKENS = 3_000
 _USE_WEIGHT = 4  # a name in a call's arguments, against one that was only shown
 _HALF_LIFE = 60  # messages
@@ -33,7 +33,7 @@ class Baseline:
         self._window, self._count, self._minimum = window, count, cache_minimum
         self._head, self._head_names = size(head), _union(head)
         # In a small window a summary of full size would itself set off the next one.
-        self._summary_tokens = min(_SUMMARY_TOKENS, int(_KEEP * window))
+        self._summary_tokens = min(_SUMMARY_TOKENS, int(KEEP * window))
         self._kept: list[_Item] = []
         self._summary = _Item(0, frozenset(), frozenset(), True)
         self._scores: defaultdict[str, float] = defaultdict(float)
@@ -53,7 +53,7 @@ class Baseline:
 
     def request(self, now: float) -> tuple[Charge, float]:
         """The next request's input, and the cost of the summary that it had to wait for."""
-        summary_cost = self._summarise() if self._size() >= _TRIGGER * self._window else 0.0
+        summary_cost = self._summarise() if self._size() >= TRIGGER * self._window else 0.0
         is_live = now - self._cached_at <= SHORT_TTL and self._cached >= self._minimum
         tokens, read = self._size(), self._cached if is_live else 0
         self._cached, self._cached_at = tokens, now
@@ -81,7 +81,7 @@ class Baseline:
         cut, tokens = 0, 0
         for at in reversed(range(len(self._kept))):
             tokens += self._kept[at].tokens
-            if cut and tokens > _KEEP * self._window:
+            if cut and tokens > KEEP * self._window:
                 break
             if self._kept[at].opens_step:
                 cut = at

@@ -11,6 +11,7 @@ from .prompt import LONG_TTL, SHORT_TTL, Block
 READ_PRICE, LONG_WRITE_PRICE, OUTPUT_PRICE = 0.1, 2.0, 5.0
 _LOOK_BACK = 20
 _USUAL_MINIMUM = 1024
+# Apart from `providers` on purpose: a mistake there must show on the bill.
 _MINIMUMS = (
     (r"opus-4[-.][56]|haiku-4[-.]5", 4096),
     (r"opus-4[-.]7", 2048),

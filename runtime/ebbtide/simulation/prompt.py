@@ -10,12 +10,12 @@ from ebbtide_actors.message import Json, leaves
 from ebbtide_actors.ports import Counter
 
 from ..formats import FORMATS
+from ..formats.base import MARKERS
 from ..intake import Malformed
 from .names import Names, names_in
 
 SHORT_TTL, LONG_TTL = 300.0, 3600.0
 _MEDIA_TOKENS = 1_500  # for each image or file, whatever its size
-_MARKERS = ("cache_control", "prompt_cache_breakpoint")
 # Changing one of these voids the cached messages, but not the tools and the system prompt.
 _SETTINGS = ("tool_choice", "thinking", "output_config", "reasoning", "reasoning_effort")
 
@@ -111,7 +111,7 @@ def _bare(value: Any) -> Any:
     """Without markers, and without the wrapping that a string needs in order to carry one."""
     if not isinstance(value, dict):
         return value
-    bare = {key: value[key] for key in sorted(value) if key not in _MARKERS}
+    bare = {key: value[key] for key in sorted(value) if key not in MARKERS}
     for key in ("content", "output"):
         if isinstance(bare.get(key), list):
             parts = [_bare(part) for part in bare[key]]
