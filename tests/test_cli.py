@@ -10,7 +10,7 @@ import pytest
 import ebbtide
 from ebbtide.cli import main
 from ebbtide.formats import FORMATS
-from test_cli_samples import conversation
+from samples import conversation
 
 AWKWARD = "[bold]<script>alert(1)</script> $\\frac{ \x1b[31m :smile:"
 HELLO = {"role": "user", "content": "Hello"}

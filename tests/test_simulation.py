@@ -9,7 +9,7 @@ from ebbtide.simulation.cache import Charge, MarkerCache, PrefixCache
 from ebbtide.simulation.names import names_in
 from ebbtide.simulation.prompt import LONG_TTL, SHORT_TTL, Block, Reader, size
 from ebbtide_actors.message import Message
-from test_cli_samples import FORMATS, conversation
+from samples import FORMATS, conversation
 
 
 def blocks(length, markers=None, first=0):
