@@ -60,7 +60,7 @@ class Policy(Struct, frozen=True, kw_only=True):
             "compact_ratio": 0.30,
             "target_ratio": 0.18,
             "recent_tail_ratio": 0.04,
-            "summary_ratio": 0.09,
+            "summary_ratio": 0.11,
             "evidence_ratio": 0.0,
         }
         return cls(**preset | changes)
