@@ -10,9 +10,9 @@ import pytest
 ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT))
 
-from benchmarks.common import Table  # noqa: E402
-from benchmarks.targets import judge  # noqa: E402
-from benchmarks.workload import RESULT_TOKENS, Workload, count  # noqa: E402
+from benchmarks.common import Table
+from benchmarks.targets import judge
+from benchmarks.workload import RESULT_TOKENS, Workload, count
 
 
 def test_the_workload_depends_on_its_seed_alone() -> None:

@@ -151,3 +151,11 @@ async def test_a_deferred_call_without_an_id_is_closed_by_its_native_result(runt
         {"role": "user", "parts": [{"functionResponse": {"name": "run", "response": {"ok": 1}}}]}
     )
     assert await agent.chat.pending_calls() == []
+
+
+async def test_credentials_among_the_options_are_sent_but_never_stored(runtime):
+    options = {"api_key": "hush-1", "extra_body": {"api_key": "hush-2", "stop_token": "END"}}
+    agent = await Agent.open(runtime, "openai-chat", options=options)
+    await agent.say("Hello.")
+    assert options.items() <= (await agent.chat.request()).params.items()
+    assert (await agent.chat.export())["options"] == {"extra_body": {"stop_token": "END"}}

@@ -37,6 +37,7 @@ class Request(Struct, frozen=True):
     params: Json
     tokens: int
     cache: CachePlan
+    # The rest is for `record` and `recover`, and is no part of the API.
     conversation: str
     key: int
     sent: Sent

@@ -16,6 +16,7 @@ from ebbtide_actors.message import Json, Shown
 from ebbtide_actors.ports import Setup
 from ebbtide_actors.transcript import changes, records
 from ebbtide_actors.usage import Meter
+from ebbtide_actors.view import FRAMING
 
 from . import appending, recall, recording, syncing
 from .assembler import Request, assemble, counted, wire_of
@@ -111,7 +112,9 @@ class Conversation:
         if not isinstance(text, str):
             raise InvalidMessage("text: must be a string")
         text = plain(text, "text")
-        await self._repin(key, Shown(text, await counted(self._host, self._setup, pin_text(key, text)) + 4))
+        await self._repin(
+            key, Shown(text, await counted(self._host, self._setup, pin_text(key, text)) + FRAMING)
+        )
 
     async def unpin(self, key: str) -> None:
         await self._repin(key, None)

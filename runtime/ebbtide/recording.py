@@ -24,7 +24,7 @@ from . import recall
 from .appending import admit
 from .archive import Archive
 from .assembler import Request, wire_of
-from .formats.base import Response
+from .formats.base import INTERRUPTED, Response
 from .host import Host
 from .overflow import find_overflow
 from .recall_definitions import RECALL_NAMES
@@ -193,7 +193,7 @@ def _reply(snapshot: Snapshot, setup: Setup, response: Response, entries: Sequen
     last = next((step for step in reversed(snapshot.steps) if step.kind in ("reply", "user", "late")), None)
     waiting = last is not None and last.kind != "reply"
     if not entries:  # asking again would get the same refusal, unless the stream was merely cut
-        waiting = response.stop_reason == "interrupted"
+        waiting = response.stop_reason == INTERRUPTED
     return Reply(
         "".join(wire_of(setup).format.reply_text(entry.message) for entry in entries),
         response.stop_reason,

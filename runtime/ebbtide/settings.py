@@ -26,6 +26,7 @@ from .wire import Wire
 _DEFAULT_OUTPUT = 4096
 _REQUEST_FRAMING, _TOOL_FRAMING = 8, 8
 _SECRET = re.compile("authorization|api.?key|token$|secret|cookie", re.IGNORECASE)
+_SECRET_ANYWHERE = re.compile("(?:x-)?(?:authorization|api.?key|(?:auth|access).?token)", re.IGNORECASE)
 _CARRIES_CREDENTIALS = ("extra_headers", "extra_query", "http_options", "headers", "mcp_servers")
 
 
@@ -208,4 +209,5 @@ def _without_secrets(value: Any, inside: bool = False) -> Any:
         key: _without_secrets(item, inside or key in _CARRIES_CREDENTIALS)
         for key, item in value.items()
         if not (inside and _SECRET.search(key))
+        and not (isinstance(item, str) and _SECRET_ANYWHERE.fullmatch(key))
     }

@@ -72,6 +72,7 @@ async def replay(
             provider="anthropic" if is_unknown and recording.format == "anthropic" else None,
             window=window,
             options=recording.options,
+            resources=recording.resources,
             system=recording.system,
             tools=recording.tools,
             policy=policy,
@@ -136,6 +137,7 @@ class _Player:
         self.reader = reader
         self.messages = [self._parse(index) for index in range(len(recording.messages))]
         self.head = reader.head(recording.tools, recording.system)
+        self.head += reader.head([], list(recording.resources.values()))
         self.cache = cache_for(recording.format, recording.model)
         self.ours, self.theirs = Ledger(self.cache.write_price), Ledger(self.cache.write_price)
         self.now = recording.times[0]

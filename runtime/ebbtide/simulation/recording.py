@@ -44,6 +44,7 @@ class Recording(Struct, frozen=True, kw_only=True):
     tools: list[Json] = []
     window: int | None = None
     options: Json = {}
+    resources: dict[str, str] = {}
     assumptions: tuple[str, ...] = ()  # what stands in for things that the file does not say
 
 
@@ -61,6 +62,7 @@ class _Body(Struct):
     times: list[float | None] | None = None
     window: Annotated[int, Meta(gt=0)] | None = None
     options: Json | None = None
+    resources: dict[str, str] | None = None
     generation_config: Json | None = msgspec.field(default=None, name="generationConfig")
 
 
@@ -139,6 +141,7 @@ def from_json(value: Any, *, format: str | None = None, model: str | None = None
         tools=body.tools or [],
         window=body.window,
         options=body.options or options,
+        resources=body.resources or {},
         assumptions=tuple(assumptions),
     )
 
