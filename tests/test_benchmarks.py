@@ -6,13 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
-
-ROOT = Path(__file__).parents[1]
-sys.path.append(str(ROOT))
-
 from benchmarks.common import Table
 from benchmarks.targets import judge
 from benchmarks.workload import RESULT_TOKENS, Workload, count
+
+ROOT = Path(__file__).parents[1]
 
 
 def test_the_workload_depends_on_its_seed_alone() -> None:

@@ -87,7 +87,7 @@ async def append(
 
     while True:
         try:
-            return await host.ask(name, setup, decide, watched=True)
+            return await host.ask(name, setup, decide, watched=True, bulky=len(arrivals) > _ADMIT_INLINE)
         except UnknownCall as unknown:
             archive = await host.archive(name, setup)
             folded_calls.append(await host.workers.readers.run(archive.folded_call, unknown, first))

@@ -122,20 +122,13 @@ class Host:
         self._setups.move_to_end(key)
         return self._setups[key]
 
-    async def ask(
-        self,
-        name: str,
-        setup: Setup,
-        decide: Decide | None = None,
-        watched: bool = False,
-        opens: bool = False,
-        creates: bool = True,
-    ) -> Written:
+    async def ask(self, name: str, setup: Setup, decide: Decide | None = None, **flags: bool) -> Written:
+        """`flags` are `Command`'s."""
         await self._door.acquire()
         try:
             self.check_open()
             reply: Promise[Written] = Promise()
-            self.transcript.tell(Command(name, setup, decide, reply, watched, opens, creates))
+            self.transcript.tell(Command(name, setup, decide, reply, **flags))
             return await reply.result()
         finally:
             self._door.release()

@@ -47,6 +47,7 @@ class Command(Struct, frozen=True):
     watched: bool = False  # the budget monitor should hear of the outcome
     opens: bool = False  # the command's settings become the stored ones
     creates: bool = True
+    bulky: bool = False  # deciding would hold up the loop
 
 
 class _Resume(Struct, frozen=True):
@@ -157,7 +158,14 @@ class Transcript(Actor[Command | _Resume]):
             if not slot.verified:
                 return self._refresh(slot)
             return self._write(slot, snapshot, Change(settings=command.setup.settings))
-        change = attempt(partial(command.decide, snapshot)) if command.decide else None
+        if command.decide and command.bulky:
+            self._workers.bulk.start(partial(command.decide, snapshot), self._resume(slot, self._decided))
+        else:
+            self._decided(slot, attempt(partial(command.decide, snapshot)) if command.decide else None)
+
+    def _decided(self, slot: _Slot, change: Change | Exception | None) -> None:
+        snapshot = slot.snapshot
+        assert snapshot
         if isinstance(change, Change):
             self._write(slot, snapshot, change)  # the write is its own check
         elif slot.verified or self._store.is_current(snapshot.key, snapshot.revision):

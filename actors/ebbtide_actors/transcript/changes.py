@@ -10,6 +10,7 @@ from ..message import Call, Counts, Entry, Message, Result, Shown, Stamp
 from ..ports import Lease, Setup
 from ..previews import preview_on_arrival
 from ..reasoning import after_edit, lacks_reasoning
+from ..threads import paced
 from ..view import Snapshot
 from .edits import Defer, Edit, answers
 
@@ -58,7 +59,7 @@ def append(
     entries: list[Entry] = []
     events: list[Event] = []
     new_calls: list[Call] = []
-    for position, (arrival, stamp) in enumerate(zip(arrivals, stamps, strict=True)):
+    for position, (arrival, stamp) in enumerate(paced(zip(arrivals, stamps, strict=True))):
         entry = Entry(snapshot.length + position, snapshot.revision + 1, stamp, arrival.message, arrival.size)
         new_calls += entry.message.calls
         for result in entry.message.results:
