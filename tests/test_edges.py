@@ -159,3 +159,16 @@ async def test_credentials_among_the_options_are_sent_but_never_stored(runtime):
     await agent.say("Hello.")
     assert options.items() <= (await agent.chat.request()).params.items()
     assert (await agent.chat.export())["options"] == {"extra_body": {"stop_token": "END"}}
+
+
+async def test_a_reply_to_a_cut_stream_stays_apart_from_it_after_a_deep_rewind(runtime):
+    options = {"max_tokens": 2_000, "thinking": {"type": "enabled", "budget_tokens": 1_024}}
+    agent = await Agent.open(runtime, window=16_000, options=options)
+    await agent.say("Build it.")
+    cut = {"content": [{"type": "text", "text": "I will"}], "stop_reason": "max_tokens"}
+    await agent.chat.record(await agent.request(), cut)
+    result = await agent.use("built")
+    await agent.talk(12)
+    assert (await agent.chat.compact()).messages_removed > result
+    await agent.chat.rewind(result + 1)
+    assert "built" in await agent.sees()

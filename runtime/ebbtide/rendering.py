@@ -158,10 +158,13 @@ class Rendering:
         self._place_waiting()
         if format.user_first and not self._messages and not format.opens_itself(reply[0]):
             self._say(OPENER)
-        elif format.user_first and self._messages and self._messages[-1]["role"] == "model":
-            self._say(CONTINUE)
+        elif format.user_first and self._follows_reply() and not step.entries[0].message.continues:
+            self._say(CONTINUE)  # or the provider would merge two replies into one
         for message in (*reply, *(format.show_results(answers) if answers else ())):
             self._add(message)
+
+    def _follows_reply(self) -> bool:
+        return bool(self._messages) and self._messages[-1]["role"] in ("assistant", "model")
 
     def _unique(self, call: Call) -> str:
         """The call's own id, unless the provider would refuse it. The same view always gives the same ids."""
