@@ -99,6 +99,11 @@ class Step(Struct, frozen=True, gc=False, omit_defaults=True):
         return self.is_users and not self.entries[0].message.results
 
     @property
+    def is_lasting(self) -> bool:
+        """Whether it changes the provider's state, and so outlives a fold."""
+        return any(entry.message.lasting for entry in self.all_entries())
+
+    @property
     def has_reasoning(self) -> bool:
         return not self.stripped and any(entry.message.reasoning is not None for entry in self.entries)
 
@@ -206,6 +211,9 @@ class Snapshot(Struct, frozen=True, kw_only=True):
             **changes,
         )
 
+    def pending_call(self, call_id: str) -> Call | None:
+        return next((call for call in self.pending_calls() if call.id == call_id), None)
+
     def pending_calls(self) -> list[Call]:
         found: list[Call] = []
         for step in reversed(self.steps):
@@ -215,11 +223,8 @@ class Snapshot(Struct, frozen=True, kw_only=True):
         return [call for call in self.deferred if call not in found] + found
 
 
-def is_standing(steps: tuple[Step, ...], position: int) -> bool:
-    """Opening system messages and messages that change the provider's state are never folded."""
-    if any(entry.message.lasting for entry in steps[position].all_entries()):
-        return True
-    return steps[position].kind == "system" and position < opening_length(steps)
+def messages_in(steps: Iterable[Step]) -> int:
+    return len({entry.index for step in steps for entry in step.all_entries()})
 
 
 def opening_length(steps: tuple[Step, ...]) -> int:

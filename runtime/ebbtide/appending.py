@@ -101,11 +101,10 @@ async def append_result(
     asked = Result(plain(call_id, "call_id"), "", {})
     # A call never changes, so one that this process already holds needs no look at the store.
     held = host.transcript.peek(name)
-    call = held and next((call for call in held.pending_calls() if call.id == asked.call_id), None)
+    call = held and held.pending_call(asked.call_id)
     if not call:
         archive = await host.archive(name, setup)
-        pending = (call for call in archive.snapshot.pending_calls() if call.id == asked.call_id)
-        call = next(pending, None) or changes.find_call(archive.snapshot, asked)
+        call = archive.snapshot.pending_call(asked.call_id) or changes.find_call(archive.snapshot, asked)
         call = call or await host.workers.readers.run(archive.find_call, asked)
     if not call:
         raise InvalidMessage(f"call_id: {asked.call_id[:80]!r} is no tool call in this conversation")
@@ -118,7 +117,7 @@ async def append_result(
 
     def is_new(snapshot: Snapshot) -> bool:
         """False for a retry: the call is closed by this very result."""
-        if any(pending.id == call.id for pending in snapshot.pending_calls()):
+        if snapshot.pending_call(call.id):
             return True
         entries = (a.entry for step in reversed(snapshot.steps) for a in step.answers if a.entry)
         latest = next((e for e in entries if any(r.call_id == call.id for r in e.message.results)), None)

@@ -21,7 +21,7 @@ from ebbtide_actors.mailbox import Actor, Forget, Promise
 from ebbtide_actors.ports import Counter, Setup
 from ebbtide_actors.telemetry.actor import Telemetry
 from ebbtide_actors.threads import Workers
-from ebbtide_actors.transcript.actor import Command, Decide, Transcript, Written
+from ebbtide_actors.transcript.actor import Decide, Transcript, Written
 from ebbtide_actors.view import Snapshot
 
 from .archive import Archive
@@ -127,9 +127,7 @@ class Host:
         await self._door.acquire()
         try:
             self.check_open()
-            reply: Promise[Written] = Promise()
-            self.transcript.tell(Command(name, setup, decide, reply, **flags))
-            return await reply.result()
+            return await self.transcript.ask(name, setup, decide, **flags)
         finally:
             self._door.release()
 

@@ -25,7 +25,7 @@ from ebbtide_actors.policy import Policy
 from ebbtide_actors.ports import Setup, SummaryJob
 from ebbtide_actors.transcript import changes, records
 from ebbtide_actors.transcript.edits import Builder, CloseCalls, advance
-from ebbtide_actors.view import Snapshot, Summary
+from ebbtide_actors.view import Snapshot, Summary, messages_in
 
 from .counting import Tokenizer, load_tokenizer
 from .formats import find_format
@@ -185,7 +185,7 @@ class ContextManager:
         paths = list(dict.fromkeys(_save(folder, entry, slot) for entry, slot in proposal.truncated))
         self._view, self._compressed_at = after, self._clock()
         self._saved |= dict.fromkeys(paths)
-        removed = plan.messages_in(before) - plan.messages_in(after)
+        removed = messages_in(before.steps) - messages_in(after.steps)
         saved = before.load.tokens - after.load.tokens
         return CompressionResult(
             list(proposal.applied), saved, removed, paths, plain_copy(self.get_messages())

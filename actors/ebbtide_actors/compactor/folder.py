@@ -11,7 +11,7 @@ from ..ports import Setup
 from ..threads import Workers
 from ..transcript.actor import Transcript
 from ..transcript.changes import Change, offloaded
-from ..view import Snapshot, Summary
+from ..view import Snapshot, Summary, messages_in
 from . import plan
 from .plan import CompressionResult, Proposal
 
@@ -70,7 +70,7 @@ class Folder:
             if compacted is None:
                 return None
             before, after = gauge(snapshot, setup).tokens, compacted.compacted_to
-            removed = plan.messages_in(snapshot) - plan.messages_in(compacted)
+            removed = messages_in(snapshot.steps) - messages_in(compacted.steps)
             shortened = [offloaded(name, entry, slot) for entry, slot in proposal.truncated]
             handles, seconds = [event.handle for event in shortened], time.perf_counter() - started
             result = CompressionResult(list(proposal.applied), before - after, removed, handles)

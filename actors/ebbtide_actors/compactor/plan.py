@@ -11,7 +11,7 @@ from ..frames import escape
 from ..message import OWN_TEXT, Entry, Shown
 from ..ports import Setup
 from ..reasoning import after_edit
-from ..view import Snapshot, Step, is_standing, opening_length
+from ..view import Snapshot, Step, opening_length
 from . import checkpoint, evidence
 from .digest import Digest, Quote, absorb, drop_handles
 from .names import entry_names, names_in
@@ -188,9 +188,8 @@ def _head(draft: Draft, digest: Digest) -> tuple[Step, ...]:
 
 def _lasting(draft: Draft, allowance: float) -> list[Step]:
     steps, kept = draft.snapshot.steps, list[Step]()
-    for position in reversed(range(opening_length(steps), draft.cut)):
-        step = steps[position]
-        if is_standing(steps, position) and (allowance := allowance - draft.room.cost(step)) >= 0:
+    for step in reversed(steps[opening_length(steps) : draft.cut]):
+        if step.is_lasting and (allowance := allowance - draft.room.cost(step)) >= 0:
             kept.append(structs.replace(step, digested=True))
     return kept[::-1]
 
@@ -223,7 +222,3 @@ def apply(snapshot: Snapshot, setup: Setup, proposal: Proposal) -> Snapshot | No
         compactions=snapshot.compactions + 1,
     )
     return structs.replace(result, compacted_to=gauge(result, setup).tokens)
-
-
-def messages_in(snapshot: Snapshot) -> int:
-    return len({entry.index for step in snapshot.steps for entry in step.all_entries()})

@@ -8,7 +8,7 @@ from msgspec import Struct
 from ..budget.rules import fixed_parts, gauge
 from ..policy import Policy
 from ..ports import Setup
-from ..view import Snapshot, Step, opening_length
+from ..view import Snapshot, Step, messages_in, opening_length
 
 _SMALLEST_CHECKPOINT = 260  # tokens: the preface, a goal and a request
 _MOST_UNREAD = 4  # steps
@@ -91,7 +91,7 @@ def tail_cut(steps: tuple[Step, ...], room: Room, policy: Policy) -> int:
     spare = room.target - room.checkpoint
     if reach := [position for position in reach if kept[position] <= spare]:
         cut = max((position for position in reach if position <= cut), default=reach[0])
-    while cut > start and _messages(steps[cut:]) < policy.min_recent_messages and kept[cut - 1] <= spare:
+    while cut > start and messages_in(steps[cut:]) < policy.min_recent_messages and kept[cut - 1] <= spare:
         cut -= 1
     unread = first_unread(steps)
     if unread < cut and (steps[unread].calls or kept[unread] <= spare):
@@ -107,7 +107,3 @@ def turn_cut(steps: Sequence[Step], turns: int) -> int:
     """Where the last `turns` user turns start; 0 if there are no more than that."""
     starts = [position for position, step in enumerate(steps) if step.kind == "user" and not step.digested]
     return legal_cut(steps, starts[-turns]) if len(starts) > turns else 0
-
-
-def _messages(steps: Sequence[Step]) -> int:
-    return len({entry.index for step in steps for entry in step.all_entries()})

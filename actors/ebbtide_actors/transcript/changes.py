@@ -63,8 +63,6 @@ def append(
         entry = Entry(snapshot.length + position, snapshot.revision + 1, stamp, arrival.message, arrival.size)
         new_calls += entry.message.calls
         for result in entry.message.results:
-            if new_calls and new_calls[-1].id == result.call_id:  # by far the most common case
-                continue
             known = any(answers(result, call) for call in reversed(new_calls)) or find_call(snapshot, result)
             if not known and not any(answers(result, call) for call in folded_calls):
                 raise UnknownCall(position, result)
@@ -89,7 +87,7 @@ def find_call(snapshot: Snapshot, result: Result) -> Call | None:
 
 
 def defer(snapshot: Snapshot, call_id: str) -> Change | None:
-    call = next((call for call in snapshot.pending_calls() if call.id == call_id), None)
+    call = snapshot.pending_call(call_id)
     if call is None:
         raise InvalidMessage(f"call_id: {str(call_id)[:80]!r} is not a pending call")
     return None if call in snapshot.deferred else Change(edits=[Defer(call)])
