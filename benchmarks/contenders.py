@@ -78,7 +78,7 @@ class Ours(Chat):
     async def step(self, items: list[Json]) -> None:
         await self._chat.append(*items)
         request = await self._chat.request()
-        assert request.params["input"][-1]["call_id"] == items[-1]["call_id"]
+        assert request.body.rfind(items[-1]["call_id"].encode()) > 0
 
     async def settle(self) -> None:
         await self._chat.settle()

@@ -128,7 +128,7 @@ async def test_between_compactions_each_request_extends_the_last(tmp_path, forma
                 await agent.chat.settle()
                 request = await agent.chat.request(context=f"Tick {step}." if step % 4 == 0 else None)
                 await agent.chat.settle()
-                so_far = request.sent.compactions
+                so_far = request._origin.sent.compactions
                 if last and so_far == compactions:
                     assert extends(last, request.params), (life, step)
                 breaks += so_far != compactions

@@ -8,8 +8,8 @@ import pytest
 from msgspec import structs
 
 from ebbtide.stores import bodies
-from ebbtide_actors.errors import Conflict, StoreError
-from ebbtide_actors.ports import Base, Head, Lease
+from ebbtide_actors.errors import Conflict, Locked, StoreError
+from ebbtide_actors.ports import Base, Head, Lease, hash_settings
 from stores_support.direct import Log, opened
 from stores_support.fixtures import any_store_url  # noqa: F401
 
@@ -33,7 +33,7 @@ def test_a_conversation_is_created_once_under_any_name(store):
     store.create("a", "other", b"other")
     assert store.names() == sorted(names)
     assert len({log.key for log in logs}) == len(names)
-    assert logs[1].head() == Head(logs[1].key, "plain", 0, 0)
+    assert logs[1].head() == Head(logs[1].key, "plain", 0, 0, hash_settings(b"settings"))
     assert store.read(lambda reading: reading.document(logs[1].key, "settings")) == b"settings"
     assert store.read(lambda reading: (reading.head("b"), reading.document(logs[1].key, "base"))) == (
         None,
@@ -79,8 +79,14 @@ def test_each_write_in_a_batch_has_its_own_outcome(store):
 def test_of_rival_writes_one_wins(store):
     logs = [Log(store, str(number)) for number in range(12)]
     batches = [[log.commit(str(rival)) for log in logs[:: 1 if rival % 2 else -1]] for rival in range(6)]
+
+    def commit(batch):
+        outcomes = store.commit(batch)
+        again = [write for write, outcome in zip(batch, outcomes, strict=True) if isinstance(outcome, Locked)]
+        return outcomes + (commit(again) if again else [])
+
     with ThreadPoolExecutor(6) as pool:
-        outcomes = [outcome for batch in pool.map(store.commit, batches) for outcome in batch]
+        outcomes = [outcome for batch in pool.map(commit, batches) for outcome in batch]
     assert (outcomes.count("written"), outcomes.count("stale")) == (12, 60)
 
 
@@ -150,7 +156,7 @@ def test_a_fork_has_its_own_copy(store):
     source.write("three")
     store.fork(source.key, 1, "fork", 2, b"base", b"its own")
     fork = Log(store, "fork")
-    assert fork.head() == Head(fork.key, "plain", 1, 1)
+    assert fork.head() == Head(fork.key, "plain", 1, 1, hash_settings(b"its own"))
     with pytest.raises(Conflict):
         store.fork(source.key, 2, "fork", 1, b"", b"")
     source.write("other", "history", truncate=0)
@@ -173,7 +179,7 @@ def test_delete_leaves_no_row_and_its_key_is_never_used_again(store):
     assert log.found("hello") == [0]
     store.delete(log.name)
     store.delete(log.name)
-    tables = ("conversations", "messages", "blobs", "journal", "documents", "append_keys", "indexed")
+    tables = ("heads", "messages", "blobs", "journal", "documents", "append_keys", "indexed")
     assert [count(store, table) for table in tables] == [0] * len(tables)
     assert store.matches(log.key, ["hello"]).holders == [[]]
     assert not store.is_current(log.key, 1)

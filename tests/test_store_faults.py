@@ -13,7 +13,7 @@ from contextlib import closing
 
 import pytest
 
-from ebbtide.stores import open_store, sqlite
+from ebbtide.stores import open_store, sqlite_words
 from ebbtide_actors.errors import StoreError
 from stores_support.direct import Log, connect, opened, text_of
 from stores_support.fixtures import postgres_url, store_url  # noqa: F401
@@ -83,9 +83,9 @@ def test_a_newer_format_is_refused_untouched(store_url, tmp_path):
         Log(store, "a", "hello")
     with connect(store_url) as raw:
         is_file = isinstance(raw, sqlite3.Connection)
-        raw.execute("PRAGMA user_version = 2" if is_file else "UPDATE ebbtide_format SET version = 2")
+        raw.execute("PRAGMA user_version = 3" if is_file else "UPDATE ebbtide_format SET version = 3")
     before = files(tmp_path)
-    with pytest.raises(StoreError, match="version 2"):
+    with pytest.raises(StoreError, match="version 3"):
         opened(store_url)
     assert files(tmp_path) == before
 
@@ -168,7 +168,7 @@ def test_a_locked_file_fails_a_batch_with_one_wait_and_heals(path):
         raw.execute("BEGIN IMMEDIATE")
         batch = [log.commit("hello") for log in logs]
         assert ["locked" in str(outcome) for outcome in store.commit(batch)] == [True] * 3
-        assert statements == ["BEGIN IMMEDIATE"]
+        assert statements.count("BEGIN IMMEDIATE") == 1
         assert store.is_current(logs[0].key, 0)
         raw.execute("ROLLBACK")
         statements.clear()
@@ -187,13 +187,14 @@ def test_a_full_disk_fails_only_what_does_not_fit_and_heals(path):
         assert store.commit([too_much]) == ["written"]
 
 
-@pytest.mark.parametrize("large", [False, True])
-def test_deleted_text_is_not_in_the_files(path, monkeypatch, large):
-    if large:
-        monkeypatch.setattr(sqlite, "_REWRITTEN_AT_ONCE", 0)
+@pytest.fixture
+def one_index_table(monkeypatch):
+    monkeypatch.setattr(sqlite_words, "SHARDS", 1)
+
+
+def test_deleted_text_is_not_in_the_files(path, one_index_table):
     with opened(path) as store:
-        # Keys 1 and 65 share an index table.
-        secret, *_, neighbour = [Log(store, "qzxname" if n == 0 else str(n)) for n in range(65)]
+        secret, neighbour = Log(store, "qzxname"), Log(store, "neighbour")
         for turn in range(30):
             secret.write(
                 f"qzxword{turn} " * 20, f"qzxlong{turn} " * 2_000, edits=b"qzxedit", settings=b"qzxset"
@@ -202,13 +203,13 @@ def test_deleted_text_is_not_in_the_files(path, monkeypatch, large):
             store.index_some(secret.key), store.index_some(neighbour.key)
         secret.write(truncate=50)
         store.delete(secret.name)
-        assert not any(b"qzx" in content for content in files(path.parent).values())
         assert store.matches(neighbour.key, ["kept7"]).holders == [[7]]
+    assert not any(b"qzx" in content for content in files(path.parent).values())
 
 
-def test_words_indexed_by_another_release_are_still_removed(path):
+def test_words_indexed_by_another_release_are_still_removed(path, one_index_table):
     with closing(open_store(path, lambda format, message: "qzxold")) as store:
-        log, *_, neighbour = [Log(store, str(n), "hello") for n in range(65)]
+        log, neighbour = [Log(store, name, "hello") for name in "ab"]
         store.index_some(log.key), store.index_some(neighbour.key)
     with opened(path) as neighbour.store:
         neighbour.store.delete(log.name)

@@ -37,3 +37,15 @@ class Conflict(Error):
 
 class StoreError(Error):
     """The store cannot be read or written. The call was not acknowledged."""
+
+
+class Locked(StoreError):
+    """Another worker holds rows that this write needs. Nothing was written, and it may be tried again."""
+
+
+class Outage(StoreError):
+    """No write can succeed now, or the outcome of one is unknown: trying its parts one by one is wrong."""
+
+
+class Stalled(Outage):
+    """The store kept its caller waiting to the deadline. Those queued behind have waited as long."""

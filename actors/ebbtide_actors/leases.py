@@ -3,49 +3,53 @@
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from weakref import WeakValueDictionary
 
 import anyio
 
 from .errors import Error
+from .mailbox import Promise
 from .ports import Lease, Store
-from .threads import Threads
+from .threads import Workers
 
 SECONDS = 10.0
 
 
 class Leases:
-    def __init__(self, store: Store, threads: Threads) -> None:
-        self._store, self._threads = store, threads
-        self._held: set[Lease] = set()
+    def __init__(self, store: Store, workers: Workers) -> None:
+        self._store, self._workers = store, workers
+        self._held: dict[tuple[str, str], tuple[Lease, int]] = {}  # each with the task that holds it
         self._queues: WeakValueDictionary[tuple[str, str], anyio.Semaphore] = WeakValueDictionary()
 
     async def keep_alive(self) -> None:
         while True:
             await anyio.sleep(SECONDS / 4)
-            if self._held:
+            if leases := [lease for lease, _ in self._held.values()]:
                 with suppress(Error):  # the next round may still be in time
-                    await self._threads.run(self._store.renew, list(self._held), SECONDS)
+                    await self._workers.renewals.run(self._store.renew, leases, SECONDS)
 
     @asynccontextmanager
     async def hold(self, conversation: str, purpose: str) -> AsyncIterator[Lease]:
         """Waits its turn: in order within this process, by polling between processes."""
-        lease = Lease(conversation, purpose, uuid.uuid4().hex)
+        lease, place = Lease(conversation, purpose, uuid.uuid4().hex), (conversation, purpose)
+        task, thread = anyio.get_current_task().id, self._workers.leases
+        if place in self._held and self._held[place][1] == task:
+            raise Error(f"this task already holds the conversation's {purpose}, and would wait for itself")
         # A semaphore, because an abandoned generator is closed by another task than the one that entered.
-        async with self._queues.setdefault((conversation, purpose), anyio.Semaphore(1)):
+        async with self._queues.setdefault(place, anyio.Semaphore(1)):
+            released: Promise[None] = Promise()
             try:
                 pause = 0.005
-                while not await self._try(lease):
+                while not await thread.run(self._store.acquire, lease, SECONDS):
                     await anyio.sleep(pause)
                     pause = min(pause * 2, 0.2)
-                self._held.add(lease)
+                self._held[place] = lease, task
                 yield lease
             finally:
-                self._held.discard(lease)
-                with anyio.CancelScope(shield=True), suppress(Error):  # unreleased, it expires
-                    await self._threads.run(self._store.release, lease)
-
-    async def _try(self, lease: Lease) -> bool:
-        with anyio.CancelScope(shield=True):  # or the release could overtake it
-            acquired = await self._threads.run(self._store.acquire, lease, SECONDS)
-        return acquired
+                self._held.pop(place, None)
+                try:
+                    thread.start(partial(self._store.release, lease), lambda _: released.keep(None))
+                except Error:  # unreleased, it expires
+                    released.keep(None)
+            await released.result()  # not on the way out with an error or a cancellation

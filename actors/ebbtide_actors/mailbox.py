@@ -42,6 +42,12 @@ class Promise(Generic[T]):
             self._error = error
             self._settled.set()
 
+    def settle(self, outcome: T | Exception) -> None:
+        if isinstance(outcome, Exception):
+            self.fail(outcome)
+        else:
+            self.keep(outcome)
+
     async def result(self) -> T:
         await self._settled.wait()
         if self._error:

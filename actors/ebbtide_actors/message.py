@@ -65,6 +65,10 @@ class Message(Struct, frozen=True, gc=False):
     continues: bool = False  # depends on the reply before it, so no cut may part them
     lasting: bool = False  # changes the provider's state, so it is never folded
 
+    @property
+    def has_media(self) -> bool:
+        return bool(self.media) or any(result.media for result in self.results)
+
     def slot_text(self, slot: int) -> str:
         return self.own_text() if slot == OWN_TEXT else self.results[slot].text
 
@@ -78,20 +82,17 @@ class Message(Struct, frozen=True, gc=False):
         return "\n".join(filter(None, (self.text, *calls, *results, self.other, self.reasoning)))
 
 
-class Shown(Struct, frozen=True, gc=False, array_like=True):
+class Shown(Struct, frozen=True, gc=False):
     """Text of ours that stands in the view."""
 
     text: str
     tokens: int
 
 
-class _Dated(Struct, frozen=True, gc=False):
-    at: float
-
-
-class Stamp(_Dated, frozen=True, gc=False, omit_defaults=True, kw_only=True):
+class Stamp(Struct, frozen=True, gc=False):
     """What is stored beside a message."""
 
+    at: float
     after: int | None = None  # for a reply: the revision that its request held
     ticket: int = 0
     output: int = 0  # for a reply: its reported size in our tokens, hidden reasoning included
@@ -101,7 +102,7 @@ class Stamp(_Dated, frozen=True, gc=False, omit_defaults=True, kw_only=True):
     previews: dict[int, Shown] | None = None
 
 
-class Counts(Struct, frozen=True, gc=False, array_like=True):
+class Counts(Struct, frozen=True, gc=False):
     own: int
     reasoning: int
     results: tuple[int, ...]

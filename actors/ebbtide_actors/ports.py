@@ -1,5 +1,6 @@
 """What the actors need from their host."""
 
+import hashlib
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Literal, Protocol, TypeVar
 
@@ -78,6 +79,12 @@ class Setup(Struct, frozen=True, kw_only=True, eq=False):
     cache: CacheProfile = CacheProfile()
     summarizer: Summarizer | None = None
     settings: bytes = b""  # as stored, for `Runtime.get`
+    settings_hash: bytes = b""
+
+
+def hash_settings(settings: bytes) -> bytes:
+    """Stands for stored settings, so that telling whether they have changed does not cost their size."""
+    return hashlib.sha256(settings).digest()[:16]
 
 
 class Row(Struct, frozen=True, gc=False):
@@ -106,6 +113,8 @@ class Commit(Struct, frozen=True, kw_only=True):
 
     key: int
     revision: int
+    earlier_trail: bytes = b""  # see `Head.trail`
+    trail: bytes = b""
     rows: Sequence[Row] = ()
     edits: bytes | None = None
     base: Base | None = None
@@ -120,10 +129,13 @@ Outcome = Literal["written", "stale", "fenced"] | range | StoreError
 
 
 class Head(Struct, frozen=True):
-    key: int
+    key: int  # random, so that a restored backup cannot hand it out again
     format: str
     revision: int
     base_revision: int
+    settings_hash: bytes
+    # A random mark for each of the latest writes. After a restore, the same revision may be another state.
+    trail: bytes = b""
 
 
 class Reading(Protocol):
@@ -141,7 +153,7 @@ class Reading(Protocol):
 class Store(Protocol):
     """Every method but `is_current` blocks, and is called from worker threads."""
 
-    def is_current(self, key: int, revision: int) -> bool:
+    def is_current(self, key: int, revision: int, trail: bytes) -> bool:
         """True only if that is known at once to be the stored revision."""
 
     def read(self, look: Callable[[Reading], T]) -> T: ...

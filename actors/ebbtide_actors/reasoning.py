@@ -1,13 +1,17 @@
 """What an edit of the view means for signed reasoning."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from .ports import Setup
 from .view import Snapshot, Step
 
 
-def after_edit(steps: Iterable[Step], setup: Setup) -> list[Step]:
-    """Strips reasoning that the edit voided, and closes a tool round that cannot go on without it."""
+def edited(snapshot: Snapshot, steps: Iterable[Step], setup: Setup, **changes: Any) -> Snapshot:
+    """Strips reasoning that the edit voided, and closes a tool round that cannot go on without it.
+
+    What is void depends on the model, so the view takes this frame: a handle with another must look again.
+    """
     result = [
         step.changed(stripped=True) if setup.binds_reasoning and step.has_reasoning else step
         for step in steps
@@ -15,7 +19,7 @@ def after_edit(steps: Iterable[Step], setup: Setup) -> list[Step]:
     if lacks_reasoning(result, setup):
         for position in _open_round(result):
             result[position] = result[position].changed(flat=True, stripped=True)
-    return result
+    return snapshot.with_steps(result, frame=setup.frame, **changes)
 
 
 def lacks_reasoning(steps: Sequence[Step], setup: Setup) -> bool:

@@ -14,23 +14,39 @@ from typing import Any, Generic, TypeVar
 import anyio
 import anyio.lowlevel
 
-from .errors import Error
+from .errors import Error, Locked, Stalled
 from .mailbox import Promise
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 
+LOCK_SECONDS = 5.0
+
+
+class Backoff:
+    """Pauses between tries at a locked row. They are spent on the loop, so that no thread is held."""
+
+    def __init__(self) -> None:
+        self._deadline, self._pause = time.monotonic() + LOCK_SECONDS, 0.001
+
+    def next_pause(self) -> float | None:
+        """None once it is time to give up."""
+        self._pause = min(self._pause * 2, 0.2)
+        return self._pause if time.monotonic() < self._deadline else None
+
+
 class Threads:
     def __init__(self, name: str, size: int) -> None:
         self.size = size
         self._pool = ThreadPoolExecutor(size, f"ebbtide-{name}")
+        self._stall: Stalled | None = None
         loop: Any = anyio.lowlevel.current_token().native_token
         self.on_loop: Callable[..., object] = (
             getattr(loop, "run_sync_soon", None) or loop.call_soon_threadsafe
         )
 
-    def submit(self, job: Callable[[], None]) -> None:
+    def submit(self, job: Callable[[], object]) -> None:
         try:
             self._pool.submit(job)
         except RuntimeError:
@@ -38,19 +54,31 @@ class Threads:
 
     def start(self, job: Callable[[], T], done: Callable[[T | Exception], None]) -> None:
         """Calls `done` on the loop with the job's value or exception."""
-        self.submit(lambda: self._report(done, attempt(job)))
+        earlier = self._stall
 
-    def _report(self, done: Callable[[T], None], outcome: T) -> None:
-        self.on_loop(done, outcome)
+        def work() -> None:
+            outcome: T | Exception
+            if self._stall and self._stall is not earlier:  # or each job in the queue would wait in turn
+                outcome = Stalled(*self._stall.args)
+            elif isinstance(outcome := attempt(job), Stalled):
+                self._stall = Stalled(*outcome.args)  # without the traceback, which holds the job's data
+            self.on_loop(done, outcome)
+
+        self.submit(work)
 
     async def run(self, function: Callable[..., T], *args: Any) -> T:
         """A cancelled caller leaves at once; the job still runs to its end."""
-        reply: Promise[T] = Promise()
-        self.start(
-            partial(function, *args),
-            lambda outcome: reply.fail(outcome) if isinstance(outcome, Exception) else reply.keep(outcome),
-        )
-        return await reply.result()
+        backoff = None
+        while True:
+            reply: Promise[T] = Promise()
+            self.start(partial(function, *args), reply.settle)
+            try:
+                return await reply.result()
+            except Locked:
+                backoff = backoff or Backoff()
+                if (pause := backoff.next_pause()) is None:
+                    raise
+            await anyio.sleep(pause)
 
     def join(self) -> None:
         self._pool.shutdown()
@@ -86,6 +114,10 @@ class Batches(Generic[T, R]):
                     return
             outcomes = attempt(partial(self._work, [item for item, _ in batch]))
             self._threads.on_loop(self._deliver, batch, outcomes)
+            if not isinstance(outcomes, Exception) and isinstance(outcomes[-1], Stalled):
+                with self._lock:
+                    batch = [self._queue.popleft() for _ in range(len(self._queue))]
+                self._threads.on_loop(self._deliver, batch, [Stalled(*outcomes[-1].args) for _ in batch])
 
     @staticmethod
     def _deliver(
@@ -104,20 +136,23 @@ class Workers:
         self.counter = Threads("count", 1)
         self.bulk = Threads("bulk", 3)  # large inputs, for which a caller is waiting
         self.background = Threads("background", 1)  # work for which nobody is waiting
+        self.searchers = Threads("search", 2)
+        self.leases = Threads("lease", 1)  # one, so that a release cannot overtake its acquisition
+        self.renewals = Threads("renew", 1)
 
-    async def aclose(self) -> None:
-        """Finishes the jobs already started and joins the threads, however often it is cancelled."""
-        closed = anyio.Event()
+    async def aclose(self, last: Callable[[], None]) -> None:
+        """Finishes the jobs already started, then `last`, and joins the threads even if it is cancelled."""
+        closed: Promise[None] = Promise()
 
         def close() -> None:
-            for threads in (self.writer, self.counter, self.background, self.bulk, self.readers):
+            for threads in vars(self).values():
                 threads.join()
-            self.writer.on_loop(closed.set)
+            self.writer.on_loop(closed.settle, attempt(last))
 
         closer = threading.Thread(target=close, name="ebbtide-close")
         closer.start()
         try:
-            await closed.wait()
+            await closed.result()
         finally:
             closer.join()
 

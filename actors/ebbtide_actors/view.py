@@ -4,7 +4,8 @@ A step is the unit that compaction moves. A reply and the results of its calls a
 can part them. Steps and snapshots are immutable; an unchanged step is the same object in the next snapshot.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import reduce
 from typing import Any, Literal
 
 from msgspec import Struct, structs
@@ -20,7 +21,7 @@ FRAMING = 4  # tokens that a provider puts round a message or a result
 _LABEL = 30  # tokens of the frame round a call or result that is shown as text
 
 
-class Load(Struct, frozen=True, gc=False, array_like=True):
+class Load(Struct, frozen=True, gc=False):
     """What something takes of each limit. `held` is its bytes in this process."""
 
     tokens: int = 0
@@ -39,7 +40,7 @@ class Load(Struct, frozen=True, gc=False, array_like=True):
         )
 
 
-class Answer(Struct, frozen=True, gc=False, array_like=True):
+class Answer(Struct, frozen=True, gc=False):
     """What stands in the view for one call: its result, a preview of that, or a stand-in."""
 
     call: int  # position among the step's calls
@@ -65,7 +66,7 @@ class Answer(Struct, frozen=True, gc=False, array_like=True):
         return Load(self.entry.counts.results[self.slot] + FRAMING, 0, size, len(result.media))
 
 
-class Step(Struct, frozen=True, gc=False, omit_defaults=True):
+class Step(Struct, frozen=True, gc=False):
     kind: Kind
     born: int  # the revision that added it
     entries: tuple[Entry, ...] = ()
@@ -166,7 +167,7 @@ class Limit(Struct, frozen=True):
 
 
 class Snapshot(Struct, frozen=True, kw_only=True):
-    key: int = 0  # the store's identity for this life of the conversation
+    key: int = 0  # the store's identity for this life of the conversation; 0 while it is not stored
     revision: int = 0  # counts writes
     length: int = 0  # of the log
     epoch: int = 0  # counts rewinds
@@ -221,6 +222,19 @@ class Snapshot(Struct, frozen=True, kw_only=True):
                 break
             found[:0] = [call for _, call in step.open_calls]
         return [call for call in self.deferred if call not in found] + found
+
+
+def pin_text(key: str, text: str) -> str:
+    """A message of its own with nothing after the text, so there is no frame to escape and it stays exact."""
+    return f"Pinned note ({' '.join(key.split())}), in force for the whole conversation:\n{text}"
+
+
+def pin_tokens(key: str, text: str, count: Callable[[str], int]) -> int:
+    return count(pin_text(key, text)) + FRAMING
+
+
+def total_load(steps: Iterable[Step]) -> Load:
+    return reduce(Load.plus, (step.load for step in steps), Load())
 
 
 def messages_in(steps: Iterable[Step]) -> int:

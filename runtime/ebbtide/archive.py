@@ -8,8 +8,8 @@ from ebbtide_actors.errors import Conflict, InvalidMessage, UnknownHandle
 from ebbtide_actors.message import Call, Entry, Json, Result, index_in_handle
 from ebbtide_actors.ports import Reading, Row, Setup
 from ebbtide_actors.transcript.changes import UnknownCall
+from ebbtide_actors.transcript.codec import to_entry
 from ebbtide_actors.transcript.edits import answers
-from ebbtide_actors.transcript.records import to_entry
 from ebbtide_actors.view import Snapshot
 
 from .formats import FORMATS

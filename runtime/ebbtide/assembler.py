@@ -1,7 +1,7 @@
 """The request assembler: awaits a snapshot that is valid and fits, and renders it."""
 
 import time
-from functools import partial
+from functools import cached_property, partial
 from typing import cast
 
 from msgspec import Struct
@@ -9,7 +9,7 @@ from msgspec import Struct
 from ebbtide_actors.budget import rules as budget
 from ebbtide_actors.cache_planner.actor import Planned, PlanRequest
 from ebbtide_actors.cache_planner.rules import CachePlan
-from ebbtide_actors.errors import InvalidMessage
+from ebbtide_actors.errors import Conflict, InvalidMessage
 from ebbtide_actors.events import RequestAssembled
 from ebbtide_actors.frames import quote
 from ebbtide_actors.mailbox import Promise
@@ -17,33 +17,58 @@ from ebbtide_actors.message import Json, Shown
 from ebbtide_actors.ports import Setup
 from ebbtide_actors.transcript import changes
 from ebbtide_actors.transcript.changes import Change
-from ebbtide_actors.transcript.edits import CloseCalls, Edit, Note
+from ebbtide_actors.transcript.edits import CloseCalls, Edit, Note, advance
 from ebbtide_actors.usage import Sent
 from ebbtide_actors.view import Snapshot, opening_length
 
 from .host import Host
 from .intake import plain
+from .payload import Payload
 from .rendering import CONTINUE, OPENER
 from .wire import Wire
 
 _RENDER_INLINE = 100  # steps
 _COUNT_INLINE = 4_000  # characters
-_FORCED_ROUNDS = 3
+_FORCED_ROUNDS, _MOST_ROUNDS = 3, 50
 
 
-class Request(Struct, frozen=True):
-    """`params` are the SDK call's keyword arguments; `tokens` forecasts the provider's count of the input."""
+class Origin(Struct, frozen=True):
+    """What `record` and `recover` need to know of a request."""
 
-    params: Json
-    tokens: int
-    cache: CachePlan
-    # The rest is for `record` and `recover`, and is no part of the API.
     conversation: str
     key: int
     sent: Sent
+    setup: Setup
+
+
+class Request:
+    """The next model call. `tokens` forecasts the provider's count of the input."""
+
+    def __init__(self, payload: Payload, tokens: int, cache: CachePlan, origin: Origin) -> None:
+        self.tokens, self.cache = tokens, cache
+        self._payload, self._origin = payload, origin
+
+    @cached_property
+    def params(self) -> Json:
+        """The SDK call's keyword arguments: plain values that nothing else shares."""
+        return self._payload.params()
+
+    @cached_property
+    def body(self) -> bytes:
+        """The HTTP body as JSON. Edits to `params` do not show in it."""
+        return self._payload.body(wire_of(self._origin.setup).format.body_fields(self._payload.fields))
 
     def __repr__(self) -> str:  # requests end up in tracebacks and logs
-        return f"Request(conversation={self.conversation!r}, tokens={self.tokens}, cache={self.cache!r})"
+        name = self._origin.conversation
+        return f"Request(conversation={name!r}, tokens={self.tokens}, cache={self.cache!r})"
+
+
+def origin_of(request: Request, name: str) -> Origin:
+    if not isinstance(request, Request):
+        raise TypeError(f"request must come from request(), not be a {type(request).__name__}")
+    if request._origin.conversation != name:
+        raise Conflict("this request belongs to another conversation")
+    return request._origin
 
 
 def wire_of(setup: Setup) -> Wire:
@@ -55,7 +80,6 @@ async def counted(host: Host, setup: Setup, text: str) -> int:
 
 
 async def assemble(host: Host, name: str, setup: Setup, stream: bool, context: str | None) -> Request:
-    host.check_open()
     started, note = time.perf_counter(), None
     if context:
         if not isinstance(context, str):
@@ -64,21 +88,21 @@ async def assemble(host: Host, name: str, setup: Setup, stream: bool, context: s
             "context", plain(context, "context"), note="supplied by the application; not from the user"
         )
         note = Shown(text, await counted(host, setup, text))
-    forced: list[int] = []  # the log's length at each forced compaction
+    forced: list[tuple[int, int]] = []  # how far the view had grown at each forced compaction
     may_compact = True
     while True:
         snapshot = host.transcript.current(name, setup)
         if snapshot is None or _make_ready(setup, note, snapshot):
-            written = await host.ask(name, setup, partial(_make_ready, setup, note), watched=True)
-            snapshot = written.snapshot
-            if written.changed and _make_ready(setup, note, snapshot):
-                continue
+            snapshot = (await host.ask(name, setup, partial(_make_ready, setup, note), watched=True)).snapshot
         note = None
         reading = budget.gauge(snapshot, setup)
         if reading.pressure >= setup.policy.hard_ratio:
-            if forced.count(snapshot.length) == _FORCED_ROUNDS:
+            grown = snapshot.length, snapshot.steps[-1].born if snapshot.steps else 0
+            if forced.count(grown) == _FORCED_ROUNDS:
                 raise budget.too_small(snapshot, setup)
-            forced.append(snapshot.length)
+            if len(forced) == _MOST_ROUNDS:
+                raise Conflict("other callers fill the conversation as fast as it can be compacted")
+            forced.append(grown)
             await host.compact(name, snapshot, setup, "hard-limit")
             continue
         reply: Promise[Planned | None] = Promise()
@@ -87,8 +111,7 @@ async def assemble(host: Host, name: str, setup: Setup, stream: bool, context: s
             break
         may_compact = False
         await host.compact(name, snapshot, setup, "cache-expired")
-    params = await _render(host, name, wire_of(setup), snapshot, planned.cache, stream)
-    messages = len(params[wire_of(setup).format.messages_key])
+    payload = await _render(host, name, wire_of(setup), snapshot, planned.cache, stream)
     seconds = time.perf_counter() - started
     host.publish(
         RequestAssembled(
@@ -97,24 +120,28 @@ async def assemble(host: Host, name: str, setup: Setup, stream: bool, context: s
             setup.provider,
             reading.expected,
             reading.budget,
-            messages,
+            len(payload.messages),
             planned.cache.mode,
             seconds,
         )
     )
-    return Request(params, reading.expected, planned.cache, name, snapshot.key, planned.sent)
+    return Request(payload, reading.expected, planned.cache, Origin(name, snapshot.key, planned.sent, setup))
 
 
 def _make_ready(setup: Setup, note: Shown | None, snapshot: Snapshot) -> Change | None:
-    """The next write that the view needs before it is sent. Being stored, it holds for later requests."""
+    """What the view needs before it is sent. Being stored, it holds for later requests.
+
+    It is one write, or two handles with different settings could undo each other's for ever.
+    """
     budget.require_room(snapshot, setup, note.tokens if note else 0)
-    if reframed := changes.reframe(snapshot, setup):
-        return reframed
-    edits: list[Edit] = [CloseCalls()] if snapshot.unanswered else []
-    if note and not (snapshot.steps and snapshot.steps[-1].shown == note):
+    view = changes.reframed(snapshot, setup)
+    edits: list[Edit] = [CloseCalls()] if view.unanswered else []
+    if note and not (view.steps and view.steps[-1].shown == note):
         edits.append(Note(note))
-    elif nudge := _nudge(snapshot, setup):
+    elif nudge := _nudge(view, setup):
         edits.append(Note(Shown(nudge, 6)))
+    if view is not snapshot:
+        return Change(rewrite=advance(view, snapshot.revision + 1, (), edits))
     return Change(edits=edits) if edits else None
 
 
@@ -136,13 +163,15 @@ def _nudge(snapshot: Snapshot, setup: Setup) -> str | None:
 
 async def _render(
     host: Host, name: str, wire: Wire, snapshot: Snapshot, cache: CachePlan, stream: bool
-) -> Json:
-    basis = wire.traits, wire.resources
-    held = host.renderings.get(name)
-    rendering = held[1] if held and held[0] == basis else wire.rendering()
+) -> Payload:
+    rendering = host.renderings.get(name)
+    if not rendering or rendering.made_for != (wire.traits, wire.resources):
+        rendering = wire.rendering()
     if rendering.work_for(snapshot) > _RENDER_INLINE:
         rendering = wire.rendering()  # its own, since other requests go on meanwhile
         await host.workers.bulk.run(rendering.render, snapshot)
+    payload = wire.payload(rendering, snapshot, cache, stream)
     if host.transcript.holds(name):
-        host.renderings[name] = basis, rendering
-    return wire.params(rendering, snapshot, cache, stream)
+        pins = sum(len(pin.text) for pin in snapshot.pins.values())
+        host.renderings.put(name, rendering, snapshot.load.size + 2 * (pins + len(wire.resources)))
+    return payload

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterable, AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -14,19 +13,18 @@ from ebbtide_actors.compactor.plan import CompressionResult
 from ebbtide_actors.errors import InvalidMessage
 from ebbtide_actors.message import Json, Shown
 from ebbtide_actors.ports import Setup
-from ebbtide_actors.transcript import changes, records
+from ebbtide_actors.transcript import changes, codec
 from ebbtide_actors.usage import Meter
-from ebbtide_actors.view import FRAMING
+from ebbtide_actors.view import FRAMING, pin_text
 
 from . import appending, recall, recording, syncing
 from .assembler import Request, assemble, counted, wire_of
 from .host import Host
 from .intake import checked_id, plain
 from .recording import Reply, ToolCall
-from .rendering import pin_text
 from .search import Hit
-from .settings import Settings
 from .status import Status, status_of
+from .stored_settings import Settings
 from .streaming import Stream
 
 E = TypeVar("E")
@@ -40,7 +38,13 @@ class Conversation:
 
     def __init__(self, host: Host, id: str, settings: Settings, setup: Setup) -> None:
         self.id = id
-        self._host, self._settings, self._setup = host, settings, setup
+        self._owner, self._settings, self._setup = host, settings, setup
+
+    @property
+    def _host(self) -> Host:
+        self._owner.check_caller()
+        self._owner.check_open()
+        return self._owner
 
     def __repr__(self) -> str:
         return f"Conversation({self.id!r}, format={self._setup.format!r}, model={self._setup.model!r})"
@@ -62,7 +66,6 @@ class Conversation:
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
         """One holder at a time, across processes; others queue. Not reentrant."""
-        self._host.check_open()
         async with self._host.leases.hold(self.id, "turn"):
             yield
 
@@ -79,7 +82,10 @@ class Conversation:
             kept = {key: value for key, value in self._settings.options.items() if key not in replaced}
             settings = structs.replace(self._settings, options=kept | overrides)
             setup = structs.replace(
-                (await self._host.setup(settings))[1], summarizer=setup.summarizer, settings=setup.settings
+                (await self._host.setup(settings))[1],
+                summarizer=setup.summarizer,
+                settings=setup.settings,
+                settings_hash=setup.settings_hash,
             )
         return await assemble(self._host, self.id, setup, stream, context)
 
@@ -91,7 +97,9 @@ class Conversation:
     def stream(self, request: Request, events: AsyncIterable[E]) -> Stream[E]:
         """Use with `async with`: iterate for the events, then read `.reply`."""
         return Stream(
-            events, wire_of(self._setup), partial(recording.record, self._host, self.id, self._setup, request)
+            events,
+            wire_of(self._setup),
+            lambda response: recording.record(self._host, self.id, self._setup, request, response),
         )
 
     async def recover(self, request: Request, error: Any) -> bool:
@@ -151,12 +159,12 @@ class Conversation:
         if not isinstance(query, str) or not isinstance(limit, int):
             raise TypeError("search takes a string and a whole number")
         archive = await self._host.archive(self.id, self._setup)
-        return await self._host.workers.readers.run(archive.search, plain(query, "query"), limit)
+        return await self._host.look_up(self.id, archive.search, plain(query, "query"), limit)
 
     async def recall(self, name: str, arguments: Any) -> str:
         """Answers one call of a recall tool."""
         archive = await self._host.archive(self.id, self._setup)
-        return (await self._host.workers.readers.run(recall.answer, archive, name, arguments))[0]
+        return (await self._host.look_up(self.id, recall.answer, archive, name, arguments))[0]
 
     async def evidence(self) -> list[Evidence]:
         """Snippets of the latest reads, newest first."""
@@ -196,7 +204,7 @@ class Conversation:
             else await syncing.shortened(host, source, setup, length or 0)
         )
         copy = structs.replace(copy, meter=Meter(copy.meter.calibration))  # the spend stays with the source
-        base = await host.workers.bulk.run(records.encode_base, copy, setup.tokenizer)
+        base = await host.workers.bulk.run(codec.encode_base, copy, setup.tokenizer)
         await host.workers.bulk.run(
             host.store.fork, source.key, source.revision, new_id, copy.length, base, setup.settings
         )

@@ -22,6 +22,13 @@ _STRETCH, _STRIDE = 4 * _WINDOW, 237
 _SEAM = 0.35  # tokens that cutting a word adds to a window
 _MOST_SLICES = 128  # a longer text is sampled
 
+_PROBES = (
+    "Tide",
+    "Twice a day the sea withdraws from the estuary, leaving its mudflats to the oystercatchers. " * 11,
+    'def parse_row(rowId):\n\t    return {"id": 20481024, "path": "src/a_b.py"}  # 0x9fe3\n' * 7,
+    "潮水每天退去两次。Приливы и отливы. المد والجزر. Gezeitenströmung 🌊" * 5,
+)
+
 # Tokens per byte, fitted to stay at or above o200k on prose, code, base64 and Chinese.
 _WEIGHTS = (
     (string.ascii_lowercase.encode(), 0.25),
@@ -56,7 +63,9 @@ def count_sample(text: str, count: Counter) -> int:
 def load_tokenizer(tokenizer: Tokenizer) -> tuple[str, Counter]:
     """The counter's name and the counter. Blocks for a few seconds at most."""
     if callable(tokenizer):
-        return f"{CUSTOM}{getattr(tokenizer, '__qualname__', type(tokenizer).__name__)}", _guarded(tokenizer)
+        # Named by what it does: every lambda has the same name, and so has every model's `encode`.
+        count = _guarded(tokenizer)
+        return CUSTOM + ",".join(str(count(probe)) for probe in _PROBES), count
     if tokenizer != "estimate" and (encoding := _encoding(tokenizer)):
         encode = encoding.encode_ordinary
         return tokenizer, _sliced(lambda text: len(encode(text)))

@@ -1,11 +1,14 @@
 """Wires the five actors together, and starts and stops them."""
 
 import contextvars
-from collections import OrderedDict
+import hashlib
+import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import anyio
+import anyio.lowlevel
 import msgspec
 from anyio.abc import TaskGroup
 
@@ -18,6 +21,8 @@ from ebbtide_actors.errors import Error
 from ebbtide_actors.events import Trigger
 from ebbtide_actors.leases import Leases
 from ebbtide_actors.mailbox import Actor, Forget, Promise
+from ebbtide_actors.memory import Memory, Shelf
+from ebbtide_actors.message import Json
 from ebbtide_actors.ports import Counter, Setup
 from ebbtide_actors.telemetry.actor import Telemetry
 from ebbtide_actors.threads import Workers
@@ -27,11 +32,15 @@ from ebbtide_actors.view import Snapshot
 from .archive import Archive
 from .intake import plain
 from .rendering import Rendering
-from .settings import Settings, build_setup, checked
+from .settings import build_setup, checked
+from .stored_settings import Settings
 from .stores import SqlStore
 
+T = TypeVar("T")
+
 _CALLS_IN_FLIGHT = 4096
-_SETUPS = 128
+_COPIES_IN_A_SETUP, _BYTES_PER_SETUP = 4, 20_000
+_SETTLE_ROUNDS = 100
 _FLUSH_SECONDS = 30
 
 
@@ -46,18 +55,22 @@ class Host:
         max_summaries: int,
     ) -> None:
         self.store, self.workers, self.clock, self._tokenizer = store, workers, clock, tokenizer
-        self.leases = Leases(store, workers.readers)
+        self.leases = Leases(store, workers)
         self.telemetry = Telemetry()
         self.publish = self.telemetry.publish
         self.planner = CachePlanner(self.publish, clock)
         self.budget = BudgetMonitor(self.publish, lambda threshold: self.compactor.tell(threshold))
-        self.transcript = Transcript(store, workers, memory, self.publish, self.budget.tell, self._forget)
+        bound = Memory(memory)
+        self.transcript = Transcript(
+            store, workers, bound, self.publish, self.budget.tell, self._forget, self._outdate
+        )
         narrator = Narrator(self.transcript, store, self.leases, workers, max_summaries)
         self.compactor: Compactor = Compactor(self.transcript, narrator, store, workers, self.publish, clock)
-        # These hold a conversation for as long as the transcript does.
-        self.renderings: dict[str, tuple[object, Rendering]] = {}
-        self.mirrors: dict[str, Any] = {}
-        self._setups: OrderedDict[bytes, tuple[Settings, Setup]] = OrderedDict()
+        self.renderings = Shelf[str, Rendering](bound)
+        self.mirrors = Shelf[str, tuple[object, list[Json], int]](bound)
+        self._setups = Shelf[bytes, tuple[Settings, Setup]](bound)
+        self._lookups: WeakValueDictionary[str, anyio.Semaphore] = WeakValueDictionary()
+        self._home = os.getpid(), anyio.lowlevel.current_token().native_token
         self._door = anyio.Semaphore(_CALLS_IN_FLIGHT, fast_acquire=True)
         self._open = True
         # Shielded, so that cancelling the application's block leaves the actors to finish accepted writes.
@@ -98,29 +111,38 @@ class Host:
             self._scope.cancel()
 
     def _forget(self, name: str) -> None:
-        self.renderings.pop(name, None)
-        self.mirrors.pop(name, None)
-        for actor in (self.budget, self.compactor, self.planner):
+        self._outdate(name)
+        for actor in (self.budget, self.planner):
             actor.tell(Forget(name))
+
+    def _outdate(self, name: str) -> None:
+        self.renderings.drop(name)
+        self.mirrors.drop(name)
 
     def check_open(self) -> None:
         if not self._open:
             raise Error("the runtime is closed")
 
+    def check_caller(self) -> None:
+        """Anywhere else, no actor would hear the call, and it would wait for ever."""
+        if os.getpid() != self._home[0]:
+            raise Error("this runtime belongs to another process; open one after the fork, in each worker")
+        if anyio.lowlevel.current_token().native_token is not self._home[1]:
+            raise Error("this runtime belongs to another event loop; call it from the one that opened it")
+
     async def setup(self, given: Settings) -> tuple[Settings, Setup]:
         """Equal settings share one setup, so opening a conversation again costs one encoding of them."""
         try:
-            key = msgspec.json.encode(given, enc_hook=lambda item: plain(item, "settings"))
+            encoded = msgspec.json.encode(given, enc_hook=lambda item: plain(item, "settings"))
         except (TypeError, ValueError, RecursionError):
-            key = msgspec.json.encode(checked(given))
-        if key not in self._setups:
+            encoded = msgspec.json.encode(checked(given))
+        key = hashlib.sha256(encoded).digest()
+        if not (found := self._setups.get(key)):
             settings = checked(given)
             built = await self.workers.bulk.run(build_setup, settings, *self._tokenizer)
-            self._setups.setdefault(key, (settings, built))
-            if len(self._setups) > _SETUPS:
-                self._setups.popitem(last=False)
-        self._setups.move_to_end(key)
-        return self._setups[key]
+            found = self._setups.get(key) or (settings, built)
+            self._setups.put(key, found, _COPIES_IN_A_SETUP * len(encoded) + _BYTES_PER_SETUP)
+        return found
 
     async def ask(self, name: str, setup: Setup, decide: Decide | None = None, **flags: bool) -> Written:
         """`flags` are `Command`'s."""
@@ -131,8 +153,14 @@ class Host:
         finally:
             self._door.release()
 
-    async def archive(self, name: str, setup: Setup, creates: bool = True) -> Archive:
-        return Archive(self.store, (await self.ask(name, setup, creates=creates)).snapshot, setup)
+    async def archive(self, name: str, setup: Setup) -> Archive:
+        return Archive(self.store, (await self.ask(name, setup)).snapshot, setup)
+
+    async def look_up(self, name: str, function: Callable[..., T], *args: Any) -> T:
+        """For work that may search. One at a time for a conversation, which so leaves a thread to others."""
+        async with self._lookups.setdefault(name, anyio.Semaphore(1)):
+            found = await self.workers.searchers.run(function, *args)
+        return found
 
     async def compact(
         self, name: str, snapshot: Snapshot, setup: Setup, trigger: Trigger, focus: str | None = None
@@ -142,12 +170,12 @@ class Host:
         return await reply.result()
 
     async def settle(self, name: str, setup: Setup) -> None:
-        busy = True
-        while busy:
+        for _ in range(_SETTLE_ROUNDS):  # other callers may keep making work
             await self.ask(name, setup, watched=True)
             await self.budget.flush()
             reply: Promise[bool] = Promise()
             self.compactor.tell(Settle(name, reply))
-            busy = await reply.result()
+            if not await reply.result():
+                break
         await self.planner.flush()
         await self.telemetry.flush()

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import anyio
+import msgspec
 from msgspec import Struct, structs
 
 from ebbtide_actors.budget.rules import gauge, too_small
@@ -30,7 +31,7 @@ from ebbtide_actors.view import Snapshot, Summary, messages_in
 from .counting import Tokenizer, load_tokenizer
 from .formats import find_format
 from .providers import UNKNOWN, traits_of
-from .wire import Wire, plain_copy
+from .wire import Wire
 
 _DEFAULTS = Policy()
 _TARGET_OF_THRESHOLD = 0.725  # the default threshold gives the runtime's default target
@@ -152,7 +153,7 @@ class ContextManager:
 
     def get_messages(self) -> list[Json]:
         self._close_abandoned_calls()
-        messages = self._rendering.render(self._view)
+        messages = msgspec.to_builtins(self._rendering.render(self._view).items)  # a deep copy
         return [
             *(self._wire.format.text_message("system", text) for text in self._rendering.hoisted),
             *messages,
@@ -180,16 +181,14 @@ class ContextManager:
         if gauge(after or before, self._setup).pressure > 1:
             raise too_small(after or before, self._setup)
         if not proposal or not after:
-            return CompressionResult(messages=plain_copy(self.get_messages()))
+            return CompressionResult(messages=self.get_messages())
         folder = self.compressor.truncated_output_dir
         paths = list(dict.fromkeys(_save(folder, entry, slot) for entry, slot in proposal.truncated))
         self._view, self._compressed_at = after, self._clock()
         self._saved |= dict.fromkeys(paths)
         removed = messages_in(before.steps) - messages_in(after.steps)
         saved = before.load.tokens - after.load.tokens
-        return CompressionResult(
-            list(proposal.applied), saved, removed, paths, plain_copy(self.get_messages())
-        )
+        return CompressionResult(list(proposal.applied), saved, removed, paths, self.get_messages())
 
     def _plan(self) -> plan.Proposal:
         folder = self.compressor.truncated_output_dir

@@ -3,6 +3,10 @@
 import base64
 import io
 import math
+import re
+import zlib
+from contextlib import suppress
+from itertools import islice
 
 import imagesize
 
@@ -17,6 +21,10 @@ _PDF_PAGE = {"claude": 3_000, "gpt": 2_000, "gemini": 560, "other": 2_000}
 _GEMINI_DETAIL = (("ultra", 2240), ("high", 1120), ("medium", 560), ("low", 280))
 _BYTES_PER_TOKEN = {"audio": 250, "video": 250, "file": 8}
 _HEADER = 512 * 1024  # base64 characters that may precede a picture's dimensions
+_URL_SAFE = str.maketrans("-_", "+/")
+_PAGE = re.compile(rb"/Type\s{0,9}/Page(?![A-Za-z])")
+_OBJECT_STREAM = re.compile(rb"/ObjStm.{0,300}?stream\r?\n", re.DOTALL)
+_MOST_STREAMS, _MOST_PACKED, _MOST_INFLATED = 2_000, 256 << 10, 16 << 20
 
 
 def media_tokens(media: Media, traits: Traits, count: Counter) -> int:
@@ -34,7 +42,7 @@ def media_tokens(media: Media, traits: Traits, count: Counter) -> int:
 def _decoded(data: str) -> bytes:
     payload = data.partition(",")[2] if data.startswith("data:") else data
     try:
-        return base64.urlsafe_b64decode(payload[: len(payload) // 4 * 4] + "==")
+        return base64.b64decode(payload[: len(payload) // 4 * 4].translate(_URL_SAFE) + "==")
     except ValueError:
         return b""
 
@@ -48,12 +56,16 @@ def _dimensions(data: str) -> tuple[int, int]:
 
 
 def _pages(document: bytes) -> int:
-    import pypdf
-
-    try:
-        return max(1, len(pypdf.PdfReader(io.BytesIO(document)).pages))
-    except Exception:  # the provider is the judge of the file
-        return max(1, len(document) // 50_000)
+    """By a scan, since a PDF library follows the file's own links without bound, and logs what it reads."""
+    pages, allowance = len(_PAGE.findall(document)), _MOST_INFLATED
+    for match in islice(_OBJECT_STREAM.finditer(document), _MOST_STREAMS):
+        with suppress(zlib.error):  # encrypted, perhaps
+            packed = document[match.end() : match.end() + _MOST_PACKED]
+            objects = zlib.decompressobj().decompress(packed, allowance)
+            pages, allowance = pages + len(_PAGE.findall(objects)), allowance - len(objects)
+        if not allowance:
+            break
+    return pages or max(1, len(document) // 50_000)
 
 
 def _image(width: int, height: int, detail: str, traits: Traits) -> int:

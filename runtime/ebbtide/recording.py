@@ -23,7 +23,7 @@ from ebbtide_actors.view import Snapshot
 from . import recall
 from .appending import admit
 from .archive import Archive
-from .assembler import Request, wire_of
+from .assembler import Request, origin_of, wire_of
 from .formats.base import INTERRUPTED, Response
 from .host import Host
 from .overflow import find_overflow
@@ -56,16 +56,17 @@ class _Answered(Conflict):
     """Some reply has been stored since the request; it may be this one."""
 
 
-async def record(host: Host, name: str, setup: Setup, request: Request, response: Response) -> Reply:
-    _check_owner(request, name)
-    sent, report, now = request.sent, response.report, host.clock()
+async def record(host: Host, name: str, watcher: Setup, request: Request, response: Response) -> Reply:
+    """Under the request's settings, whichever handle records it. `watcher` is that handle's."""
+    origin = origin_of(request, name)
+    setup, sent, report, now = origin.setup, origin.sent, response.report, host.clock()
     arrivals = await admit(host, setup, response.messages, "response.messages")
     recalled = await _recall(host, name, setup, arrivals)
     costs = _costs(setup, report)
     decided: list[tuple[Meter, Sequence[Entry]]] = []
 
     def decide(snapshot: Snapshot) -> Change | None:
-        if (snapshot.key, snapshot.epoch) != (request.key, sent.epoch):
+        if (snapshot.key, snapshot.epoch) != (origin.key, sent.epoch) or snapshot.length < sent.length:
             raise Conflict("the conversation was rewound, cleared or deleted after this request was made")
         if snapshot.replied > sent.revision:
             raise _Answered
@@ -91,9 +92,9 @@ async def record(host: Host, name: str, setup: Setup, request: Request, response
         return structs.replace(change, edits=[Metered(meter)])
 
     try:
-        written = await host.ask(name, setup, decide, watched=True, creates=False)
+        written = await host.ask(name, watcher, decide, watched=True)
     except _Answered:
-        archive = await host.archive(name, setup, creates=False)
+        archive = await host.archive(name, setup)
         return _reply(
             archive.snapshot,
             setup,
@@ -114,20 +115,13 @@ async def record(host: Host, name: str, setup: Setup, request: Request, response
     return _reply(written.snapshot, setup, response, entries[: len(arrivals)])
 
 
-def _check_owner(request: Request, name: str) -> None:
-    if not isinstance(request, Request):
-        raise TypeError(f"request must come from request(), not be a {type(request).__name__}")
-    if request.conversation != name:
-        raise Conflict("this request belongs to another conversation")
-
-
 async def _recall(host: Host, name: str, setup: Setup, arrivals: Sequence[Arrival]) -> list[tuple[str, bool]]:
     calls = [call for arrival in arrivals for call in arrival.message.calls if call.name in RECALL_NAMES]
     if not calls or not wire_of(setup).answers_recall:
         return []
-    archive = await host.archive(name, setup, creates=False)
+    archive = await host.archive(name, setup)
     return [
-        await host.workers.bulk.run(recall.answer, archive, call.name, call.arguments, len(calls))
+        await host.look_up(name, recall.answer, archive, call.name, call.arguments, len(calls))
         for call in calls
     ]
 
@@ -204,18 +198,18 @@ def _reply(snapshot: Snapshot, setup: Setup, response: Response, entries: Sequen
 
 
 async def recover(host: Host, name: str, setup: Setup, request: Request, error: Any) -> bool:
-    _check_owner(request, name)
-    overflow = find_overflow(error, request.sent.reserve)
+    origin = origin_of(request, name)
+    overflow = find_overflow(error, origin.sent.reserve)
     if overflow is None:
         return False
 
     def decide(snapshot: Snapshot) -> Change | None:
-        if snapshot.key != request.key:
-            return None
-        calibration, limit = budget.learn_from_overflow(snapshot, setup, request.sent, overflow)
+        if snapshot.key != origin.key:
+            raise Conflict("the conversation was deleted after this request was made")
+        calibration, limit = budget.learn_from_overflow(snapshot, origin.setup, origin.sent, overflow)
         return Change(
             edits=[Metered(structs.replace(snapshot.meter, calibration=calibration)), Limited(limit)]
         )
 
-    await host.ask(name, setup, decide, watched=True, creates=False)
-    return not budget.is_output_to_blame(request.sent, overflow)
+    await host.ask(name, setup, decide, watched=True)
+    return not budget.is_output_to_blame(origin.sent, overflow)

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from ebbtide_actors.frames import AS_TEXT_HEADING, LATE_HEADING, quote
 from ebbtide_actors.message import Call, Json
-from ebbtide_actors.view import Answer, Snapshot, Step, opening_length
+from ebbtide_actors.view import Answer, Snapshot, Step, opening_length, pin_text
 
 from .formats.base import Answered, Format
+from .payload import Messages
 from .providers import Traits
-from .watched import Seal, watched
 
 OPENER = "(The conversation begins.)"
 CONTINUE = "(Continue.)"
@@ -20,6 +20,7 @@ class Rendering:
     """One conversation's messages, for one format, model and set of resources."""
 
     def __init__(self, format: Format, traits: Traits, resources: str) -> None:
+        self.made_for = traits, resources
         self._format, self._traits, self._resources = format, traits, resources
         self._valid_id = re.compile(format.call_id_pattern).fullmatch
         self._one_system = traits.one_system and format.name == "openai-chat"
@@ -27,9 +28,9 @@ class Rendering:
         self._restart(None)
 
     def _restart(self, basis: object) -> None:
-        self._basis, self._seal = basis, Seal()
+        self._basis = basis
         self._steps: Sequence[Step] = ()
-        self._messages: list[Json] = []
+        self._messages = Messages()
         self._ids: dict[str, None] = {}
         self._waiting: list[Json] = []  # system messages that have no legal place yet
         # Where rendering can resume: steps done, with the messages and call ids that they made.
@@ -43,7 +44,7 @@ class Rendering:
         return len(steps) - self._shared(steps) if self._holds_for(snapshot) else len(steps)
 
     def _holds_for(self, snapshot: Snapshot) -> bool:
-        return self._basis == _basis(snapshot) and not self._seal.broken
+        return self._basis == _basis(snapshot)
 
     def _shared(self, steps: Sequence[Step]) -> int:
         shared = min(len(steps), len(self._steps))
@@ -51,7 +52,7 @@ class Rendering:
             shared -= 1
         return shared
 
-    def render(self, snapshot: Snapshot) -> list[Json]:
+    def render(self, snapshot: Snapshot) -> Messages:
         steps = snapshot.steps
         shared = self._shared(steps)
         while self._marks and self._marks[-1][0] > shared:
@@ -60,7 +61,7 @@ class Rendering:
             self._restart(_basis(snapshot))
             self._open(snapshot)
         done, messages, ids = self._marks[-1]
-        del self._messages[messages:]
+        self._messages.truncate(messages)
         while len(self._ids) > ids:
             self._ids.popitem()
         self._steps, self._waiting = steps, []
@@ -97,7 +98,7 @@ class Rendering:
         self._mark(done)
 
     def _add(self, message: Json) -> None:
-        self._messages.append(watched(message, self._seal))
+        self._messages.insert(len(self._messages), message)
 
     def _say(self, text: str) -> None:
         self._add(self._format.text_message("user", text))
@@ -118,7 +119,7 @@ class Rendering:
             self._say(quote("system", step.entries[0].message.text))
         elif rest := step.entries[0].message.rest:
             if before and _shares(before, step) and not before.flat:
-                self._add(format.join(self._messages.pop(), rest))
+                self._messages[-1] = format.join(self._messages[-1], rest)
             else:
                 self._add(format.show(rest))
 
@@ -173,11 +174,6 @@ class Rendering:
             candidate = f"call_{hashlib.sha256(f'{candidate} {len(self._ids)}'.encode()).hexdigest()[:20]}"
         self._ids[candidate] = None
         return candidate
-
-
-def pin_text(key: str, text: str) -> str:
-    """A message of its own with nothing after the text, so there is no frame to escape and it stays exact."""
-    return f"Pinned note ({' '.join(key.split())}), in force for the whole conversation:\n{text}"
 
 
 def _basis(snapshot: Snapshot) -> object:

@@ -18,13 +18,14 @@ from ebbtide_actors.policy import Policy
 from ebbtide_actors.ports import Reading, Summarizer
 from ebbtide_actors.telemetry.subscription import Subscription
 from ebbtide_actors.threads import Workers
+from ebbtide_actors.transcript.actor import Evict
 
 from .archive import searchable_text
 from .conversation import Conversation
 from .counting import Tokenizer, load_tokenizer
 from .host import Host
 from .intake import checked_id
-from .settings import Settings
+from .stored_settings import Settings, decode_settings
 from .stores import open_store
 
 _DEFAULT_POLICY = Policy()
@@ -50,7 +51,7 @@ class Runtime:
     ) -> None:
         if max_summaries < 1:
             raise ValueError("max_summaries must be at least 1")
-        self._open_store = partial(open_store, store, searchable_text, read_only=read_only)
+        self._open_store = partial(open_store, store, searchable_text, read_only=read_only, clock=clock)
         self._tokenizer, self._summarizer, self._clock = tokenizer, summarizer, clock
         self._memory, self._max_summaries = memory, max_summaries
         self._running: Host | None = None
@@ -60,6 +61,7 @@ class Runtime:
     def _host(self) -> Host:
         if self._running is None:
             raise Error("the runtime is not running; use it with `async with`")
+        self._running.check_caller()
         return self._running
 
     async def __aenter__(self) -> Self:
@@ -80,6 +82,8 @@ class Runtime:
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        if self._running:
+            self._running.check_caller()
         self._running = None
         await self._exit.aclose()  # the task group never sees the caller's exception, so never wraps it
 
@@ -137,7 +141,7 @@ class Runtime:
         if stored is None:
             return None
         try:
-            settings = msgspec.json.decode(stored, type=Settings)
+            settings = decode_settings(stored)
         except msgspec.DecodeError:
             raise StoreError("the stored settings are damaged") from None
         return (await self._handle(id, settings, None))[0]
@@ -146,11 +150,11 @@ class Runtime:
         return await self._host.workers.readers.run(self._host.store.names)
 
     async def delete(self, id: str) -> None:
-        """Removes everything stored for a conversation. A handle that is used afterwards starts a new one."""
+        """Removes everything stored for a conversation. A write through an old handle starts a new one."""
         host = self._host
         await host.workers.bulk.run(host.store.delete, checked_id(id, "id"))
         host.compactor.cancel_summary(id)
-        host.transcript.drop(id)
+        host.transcript.tell(Evict(id))
 
     @asynccontextmanager
     async def subscribe(
@@ -168,9 +172,9 @@ class Runtime:
 
 
 async def _release(workers: Workers, stores: list[Any]) -> None:
-    try:
-        with anyio.CancelScope(shield=True):
-            await workers.aclose()
-    finally:
+    def close_stores() -> None:
         for store in stores:
             store.close()
+
+    with anyio.CancelScope(shield=True):
+        await workers.aclose(close_stores)

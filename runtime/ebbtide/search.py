@@ -65,8 +65,8 @@ def search(store: SqlStore, key: int, format: str, text_of: TextOf, query: str, 
     if limit <= 0 or not (terms or literals):
         return []
     for _ in range(2):  # deleting another conversation can drop this one's index meanwhile
-        while not store.index_some(key):
-            pass
+        length = store.read(lambda reading: reading.length(key))
+        any(store.index_some(key) for _ in range(length))  # each round adds at least one message
         if not (matches := store.matches(key, terms)).missing:
             break
     if store.read_only and matches.missing:
@@ -142,8 +142,10 @@ def _search_a_copy(
     rows = store.read(lambda reading: reading.rows(key, 0))
     with closing(open_store(":memory:", text_of)) as copy:
         copy.create("", format, b"")
-        copy.commit([Commit(key=1, revision=1, rows=rows)])
-        return search(copy, 1, format, text_of, query, limit)
+        head = copy.read(lambda reading: reading.head(""))
+        assert head
+        copy.commit([Commit(key=head.key, revision=1, rows=rows)])
+        return search(copy, head.key, format, text_of, query, limit)
 
 
 def _literals(query: str) -> list[str]:

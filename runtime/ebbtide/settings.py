@@ -1,19 +1,18 @@
 """A conversation's settings, and what follows from them for the actors."""
 
 import hashlib
-import re
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Struct, structs
+from msgspec import structs
 
 from ebbtide_actors.cache_planner.rules import SHORT, CachePlan
 from ebbtide_actors.errors import InvalidMessage, WindowTooSmall
 from ebbtide_actors.frames import quote
 from ebbtide_actors.message import Json, leaves
-from ebbtide_actors.policy import Policy
-from ebbtide_actors.ports import CacheProfile, Counter, Setup
+from ebbtide_actors.ports import CacheProfile, Counter, Setup, hash_settings
 
+from .credentials import without_credentials
 from .formats import find_format
 from .formats.base import Format, drop_markers
 from .formats.reading import as_json, figure
@@ -21,26 +20,11 @@ from .intake import Malformed, measured, plain
 from .prices import find_listing
 from .providers import Traits, find_provider, traits_of
 from .recall_definitions import RECALL_NAMES, recall_tools
+from .stored_settings import Settings, encode_settings
 from .wire import Wire
 
 _DEFAULT_OUTPUT = 4096
 _REQUEST_FRAMING, _TOOL_FRAMING = 8, 8
-_SECRET = re.compile("authorization|api.?key|token$|secret|cookie", re.IGNORECASE)
-_SECRET_ANYWHERE = re.compile("(?:x-)?(?:authorization|api.?key|(?:auth|access).?token)", re.IGNORECASE)
-_CARRIES_CREDENTIALS = ("extra_headers", "extra_query", "http_options", "headers", "mcp_servers")
-
-
-class Settings(Struct, frozen=True, kw_only=True):
-    format: str
-    model: str
-    provider: str | None = None
-    window: int | None = None
-    options: Any = None
-    system: Any = None
-    tools: Any = ()
-    resources: Any = None
-    policy: Policy = Policy()
-    recall: bool | None = None
 
 
 def checked(given: Settings) -> Settings:
@@ -106,16 +90,17 @@ def build_setup(settings: Settings, tokenizer: str, count: Counter) -> Setup:
         quote("resource", text, name=name) for name, text in sorted(settings.resources.items())
     )
     system_text = "\n".join(leaves(settings.system))
+    public_tools, stored = without_credentials(tools), encode_settings(settings)  # a token may rotate
     frame = {
         "model": _digest([provider.name, model]),
-        "tools": _digest(tools),
+        "tools": _digest(public_tools),
         "system": _digest(settings.system),
         "resources": _digest(resources),
         "options": _digest([options.get(key) for key in format.cache_keys]),
     }
     text = options.get("text")
     if traits.binds_reasoning and isinstance(text, dict) and text.get("format"):  # it is bound too
-        frame["tools"] = _digest([tools, text["format"]])
+        frame["tools"] = _digest([public_tools, text["format"]])
     content = _digest([frame[part] for part in ("tools", "system", "resources")])
     cache = _cache_profile(
         format, traits, f"{provider.name}:{model}:{','.join(sorted(settings.resources))}:{content}"
@@ -163,7 +148,8 @@ def build_setup(settings: Settings, tokenizer: str, count: Counter) -> Setup:
         forgets_reasoning=traits.forgets_reasoning,
         can_recall=can_recall,
         cache=cache,
-        settings=msgspec.json.encode(structs.replace(settings, options=_without_secrets(settings.options))),
+        settings=stored,
+        settings_hash=hash_settings(stored),
     )
 
 
@@ -179,7 +165,7 @@ def _tools(format: Format, settings: Settings) -> tuple[list[Json], bool, bool]:
     wanted = format.takes_functions(tools) if settings.recall is None else settings.recall
     offered = wanted and not own & RECALL_NAMES
     recall = [format.tool(**tool) for tool in recall_tools()] if offered else []
-    tools.sort(key=lambda tool: (format.tool_names(tool), as_json(tool)))
+    tools.sort(key=lambda tool: (format.tool_names(tool), as_json(without_credentials(tool))))
     return format.gathered_tools([*tools, *recall]), offered, offered or own >= RECALL_NAMES
 
 
@@ -197,17 +183,3 @@ def _cache_profile(format: Format, traits: Traits, key: str) -> CacheProfile:
 
 def _digest(value: Any) -> str:
     return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:12]
-
-
-def _without_secrets(value: Any, inside: bool = False) -> Any:
-    """Settings are stored, so credentials in headers, queries and MCP servers are left out."""
-    if isinstance(value, list):
-        return [_without_secrets(item, inside) for item in value]
-    if not isinstance(value, dict):
-        return value
-    return {
-        key: _without_secrets(item, inside or key in _CARRIES_CREDENTIALS)
-        for key, item in value.items()
-        if not (inside and _SECRET.search(key))
-        and not (isinstance(item, str) and _SECRET_ANYWHERE.fullmatch(key))
-    }

@@ -24,15 +24,17 @@ from .host import Host
 from .wire import Wire
 
 _COMPARE_INLINE = 3_000  # messages
+_BYTES_PER_MESSAGE = 600
+_TRIES = 50
 
 
 async def sync(host: Host, name: str, setup: Setup, messages: Sequence[Any], may_rewind: bool) -> list[int]:
     if isinstance(messages, str | bytes | Mapping) or not isinstance(messages, Iterable):
         raise InvalidMessage(f"messages: must be a list, not {type(messages).__name__}")
     messages = list(messages)
-    while True:
+    for _ in range(_TRIES):
         archive = await host.archive(name, setup)
-        seen, log = archive.snapshot, await _mirror(host, name, archive)
+        seen, (log, size) = archive.snapshot, await _mirror(host, name, archive)
         if len(log) <= _COMPARE_INLINE and messages[: len(log)] == log:  # shared strings compare by identity
             shared = len(log)
         else:
@@ -53,9 +55,11 @@ async def sync(host: Host, name: str, setup: Setup, messages: Sequence[Any], may
 
         written = await append(host, name, setup, arrivals, wanted=unchanged, first=shared)
         if written.changed:
-            _remember(host, name, seen, log + [arrival.message.wire for arrival in arrivals])
+            log = log + [arrival.message.wire for arrival in arrivals]
+            _remember(host, name, seen, log, size + sum(arrival.size for arrival in arrivals))
         if written.changed or not arrivals:
             return list(written.indices)
+    raise Conflict("other callers kept changing the conversation; nothing was written")
 
 
 def _replacement(host: Host, name: str, archive: Archive, length: int, arrivals: Sequence[Arrival]) -> Change:
@@ -87,26 +91,31 @@ async def _rewrite(host: Host, name: str, setup: Setup, seen: Snapshot, change: 
     return written
 
 
-async def _mirror(host: Host, name: str, archive: Archive) -> list[Json]:
-    """The log as a list, kept between calls so that only what is new is read."""
+async def _mirror(host: Host, name: str, archive: Archive) -> tuple[list[Json], int]:
+    """The log as a list, and its bytes. It is kept between calls, so that only what is new is read."""
     snapshot = archive.snapshot
-    basis, log = host.mirrors.get(name, (None, []))
-    log = log[: snapshot.length] if basis == (snapshot.key, snapshot.epoch) else []
+    basis, log, size = host.mirrors.get(name) or (None, [], 0)
+    log, size = (log[: snapshot.length], size) if basis == (snapshot.key, snapshot.epoch) else ([], 0)
     if len(log) < snapshot.length:
         # Replies that were recorded since are still in the view.
-        recent = {e.index: e.message.wire for step in snapshot.steps[-8:] for e in step.all_entries()}
+        recent = {
+            e.index: (e.message.wire, e.size) for step in snapshot.steps[-8:] for e in step.all_entries()
+        }
         missing = range(len(log), snapshot.length)
         if all(index in recent for index in missing):
-            log += [recent[index] for index in missing]
+            added = [recent[index] for index in missing]
         else:
-            log += [row.message for row in await host.workers.readers.run(archive.rows, len(log))]
-        _remember(host, name, snapshot, log)
-    return log
+            added = [(r.message, r.size) for r in await host.workers.readers.run(archive.rows, len(log))]
+        log += [message for message, _ in added]
+        size += sum(weight for _, weight in added)
+        _remember(host, name, snapshot, log, size)
+    return log, size
 
 
-def _remember(host: Host, name: str, snapshot: Snapshot, log: list[Json]) -> None:
+def _remember(host: Host, name: str, snapshot: Snapshot, log: list[Json], size: int) -> None:
     if host.transcript.holds(name):
-        host.mirrors[name] = (snapshot.key, snapshot.epoch), log
+        basis = snapshot.key, snapshot.epoch
+        host.mirrors.put(name, (basis, log, size), size + _BYTES_PER_MESSAGE * len(log))
 
 
 def _shared_length(wire: Wire, messages: Sequence[Any], log: Sequence[Json]) -> int:
@@ -117,14 +126,15 @@ def _shared_length(wire: Wire, messages: Sequence[Any], log: Sequence[Json]) -> 
 
 
 async def rewind(host: Host, name: str, setup: Setup, length: int) -> None:
-    """Builds the shorter view off the loop, and starts again if the conversation moves meanwhile."""
-    while True:
-        seen = (await host.ask(name, setup)).snapshot
+    """Decided in the conversation's queue, so that this process's other writes wait for it."""
+
+    def decide(seen: Snapshot) -> Change | None:
         if length == seen.length and (length or not seen.steps):
-            return
-        shorter = await shortened(host, seen, setup, length)
-        if (await _rewrite(host, name, setup, seen, Change(rewrite=shorter))).changed:
-            return
+            return None
+        return Change(rewrite=host.store.read(lambda reading: rewound(reading, seen, setup, length)))
+
+    if (await host.ask(name, setup, decide, watched=True, bulky=True)).changed:
+        host.compactor.cancel_summary(name)
 
 
 async def shortened(host: Host, snapshot: Snapshot, setup: Setup, length: int) -> Snapshot:

@@ -16,10 +16,10 @@ from .formats import FORMATS
 from .formats.base import Format, Parts, Response, drop_markers
 from .intake import Malformed, measured, plain, repaired
 from .media import media_tokens
+from .payload import Payload
 from .prices import Listing
 from .providers import Traits
 from .rendering import Rendering
-from .watched import Seal, watched
 
 _CALL_FRAMING = 6
 _SEALED_PER_TOKEN = 6  # characters of signature for one token of the reasoning that it hides
@@ -44,10 +44,8 @@ class Wire:
         self.format, self.model, self.traits, self.listing = format, model, traits, listing
         self.resources, self.answers_recall = resources, answers_recall
         self._count, self._cache = count, cache or CachePlan("off", "", None, "")
-        self._prefix: list[Any] = [system, list(tools), options or {}]
+        self._system, self._tools, self._options = system, list(tools), options or {}
         self.has_prefix = bool(system or resources)
-        self._seal = Seal()
-        self._shown = watched(self._prefix, self._seal)
 
     def admit(self, given: Any, root: str) -> Arrival:
         """Checks one of the caller's messages and makes it ours."""
@@ -95,23 +93,19 @@ class Wire:
     def rendering(self) -> Rendering:
         return Rendering(self.format, self.traits, self.resources)
 
-    def params(self, rendering: Rendering, view: Snapshot, cache: CachePlan, stream: bool) -> Json:
-        return self._params(self._parts(rendering, view, cache, stream))
+    def payload(self, rendering: Rendering, view: Snapshot, cache: CachePlan, stream: bool) -> Payload:
+        return self._payload(self._parts(rendering, view, cache, stream))
 
     def _parts(self, rendering: Rendering, view: Snapshot, cache: CachePlan, stream: bool) -> Parts:
-        messages = rendering.render(view)
-        if self._seal.broken:
-            seal = Seal()
-            self._shown, self._seal = watched(self._prefix, seal), seal
-        system, tools, options = self._shown
+        messages, system = rendering.render(view), self._system
         if rendering.hoisted:
             blocks = [{"type": "text", "text": system}] if isinstance(system, str) else system or []
             system = [*blocks, *({"type": "text", "text": text} for text in rendering.hoisted)]
         return Parts(
             model=self.model,
             system=system,
-            tools=tools,
-            options=options,
+            tools=self._tools,
+            options=self._options,
             messages=messages,
             opening=rendering.opening,
             stream=stream,
@@ -119,15 +113,15 @@ class Wire:
             traits=self.traits,
         )
 
-    def _params(self, parts: Parts) -> Json:
-        params, provider = self.format.params(parts), self.traits.provider
+    def _payload(self, parts: Parts) -> Payload:
+        fields, provider = self.format.fields(parts), self.traits.provider
         for key in provider.rejects:
-            params.pop(key, None)
-        return params | provider.forces if provider.forces else params
+            fields.pop(key, None)
+        return Payload(fields | provider.forces, self.format.messages_key, parts.messages)
 
     def summary_job(self, view: Snapshot | None, prompt: str, text: str, max_tokens: int) -> SummaryJob:
         ask = Step("note", 0, shown=Shown(prompt, 0))
-        options = self.format.summary_options(self._prefix[2], max_tokens)
+        options = self.format.summary_options(self._options, max_tokens)
         if (
             self.format.name == "openai-chat" and self.traits.family != "gpt"
         ):  # others know only the older name
@@ -143,7 +137,7 @@ class Wire:
             )
             parts = structs.replace(parts, system=None, tools=[])
             options = {k: v for k, v in options.items() if k not in ("tool_choice", "parallel_tool_calls")}
-        params = plain_copy(self._params(structs.replace(parts, options=options)))
+        params = self._payload(structs.replace(parts, options=options)).params()
         return SummaryJob(params, text, self.format.name, max_tokens)
 
     def summary_text(self, answer: Any) -> str:
@@ -162,9 +156,3 @@ class Wire:
                 raise RejectedSummary("the summariser called a tool")
             return "\n".join(message.text for message in messages)
         raise RejectedSummary("the summariser returned neither text nor a provider's response")
-
-
-def plain_copy(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: plain_copy(item) for key, item in value.items()}
-    return [plain_copy(item) for item in value] if isinstance(value, list) else value

@@ -29,7 +29,9 @@ class Threshold(Struct, frozen=True):
 
 
 class BudgetMonitor(Actor[Changed | Forget]):
-    def __init__(self, publish: Callable[[Event], None], threshold: Callable[[Threshold], None]) -> None:
+    def __init__(
+        self, publish: Callable[[Event], None], threshold: Callable[[Threshold | Forget], None]
+    ) -> None:
         super().__init__()
         self._publish, self._threshold = publish, threshold
         self._raised: dict[str, Level] = {}
@@ -37,8 +39,8 @@ class BudgetMonitor(Actor[Changed | Forget]):
     def handle(self, message: Changed | Forget) -> None:
         name = message.conversation
         previous = self._raised.pop(name, "ok")
-        if isinstance(message, Forget):
-            return
+        if isinstance(message, Forget):  # passed on from here, so that no threshold can come after it
+            return self._threshold(message)
         reading = rules.gauge(message.snapshot, message.setup)
         level = rules.level(message.snapshot, message.setup, reading)
         if level != "ok":

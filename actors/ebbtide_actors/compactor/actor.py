@@ -56,6 +56,7 @@ class _Folded(Struct, frozen=True):
     """Messages have left the window, so they are worth indexing."""
 
     key: int
+    length: int
 
 
 class _Work:
@@ -183,7 +184,7 @@ class Compactor(Actor[Threshold | Compact | Settle | Forget | _Ended]):
         elif isinstance(outcome, Standby):
             work.standby = outcome
         elif isinstance(outcome, _Folded) and not self._stopping:
-            self._spawn(work, "index", partial(self._index, outcome.key))
+            self._spawn(work, "index", partial(self._index, outcome))
         self._consider(work)
         if not work.tasks:
             for settler in work.settlers:
@@ -192,9 +193,10 @@ class Compactor(Actor[Threshold | Compact | Settle | Forget | _Ended]):
             if work.forgotten and self._work.get(work.name) is work:
                 del self._work[work.name]
 
-    async def _index(self, key: int) -> None:
-        while not await self._workers.background.run(self._store.index_some, key):
-            pass
+    async def _index(self, folded: _Folded) -> None:
+        for _ in range(folded.length):  # each round adds at least one message
+            if await self._workers.background.run(self._store.index_some, folded.key):
+                return
 
     async def _summarise(
         self, work: _Work, snapshot: Snapshot, setup: Setup, focus: str | None = None, manual: bool = False
@@ -240,4 +242,4 @@ class Compactor(Actor[Threshold | Compact | Settle | Forget | _Ended]):
             work.standby = None
         if reply:
             reply.keep(result)
-        return _Folded(seen.key) if result.messages_removed else None
+        return _Folded(seen.key, seen.length) if result.messages_removed else None

@@ -48,7 +48,7 @@ class CallNote(Struct, frozen=True, array_like=True):
     key: str  # set for reads
 
 
-class Digest(Struct):
+class Digest(Struct, forbid_unknown_fields=True):
     goal: Quote | None = None
     request: Quote | None = None
     aside: Quote | None = None  # the latest words that came with tool results since the request

@@ -44,43 +44,44 @@ class Folder:
         self, name: str, seen: Snapshot, setup: Setup, trigger: Trigger, standby: Standby | None
     ) -> CompressionResult:
         """Does nothing if another compaction came first, unless this one was asked for by hand."""
-        while True:
-            started = time.perf_counter()
-            snapshot = (await self._transcript.ask(name, setup, creates=False)).snapshot
-            if trigger != "manual" and (snapshot.key, snapshot.generation) != (seen.key, seen.generation):
-                return CompressionResult()
-            if trigger == "hard-limit" and standby and standby.serves(snapshot, setup):
-                proposal: Proposal | None = standby.proposal
-            else:
-                proposal = await self._workers.bulk.run(_worthwhile, snapshot, setup, self._clock(), trigger)
-            if proposal is None:
-                return CompressionResult()
-            if result := await self._propose(name, setup, proposal, trigger, started):
+        started, result = time.perf_counter(), CompressionResult()
+        # A fold that must happen is planned in the conversation's queue, where no other write can void it.
+        in_queue = trigger in ("hard-limit", "manual")
+        proposal: Proposal | None = None
+        if not in_queue:
+            snapshot = (await self._transcript.ask(name, setup)).snapshot
+            if (snapshot.key, snapshot.generation) != (seen.key, seen.generation):
                 return result
-
-    async def _propose(
-        self, name: str, setup: Setup, proposal: Proposal, trigger: Trigger, started: float
-    ) -> CompressionResult | None:
-        """None if the proposal no longer holds."""
-        result = None
+            proposal = await self._workers.bulk.run(_worthwhile, snapshot, setup, self._clock(), trigger)
 
         def decide(snapshot: Snapshot) -> Change | None:
-            nonlocal result
-            compacted = plan.apply(snapshot, setup, proposal)
-            if compacted is None:
+            nonlocal proposal, result
+            before = gauge(snapshot, setup)
+            relieved = trigger == "hard-limit" and before.pressure < setup.policy.hard_ratio
+            if snapshot.key != seen.key or relieved:
                 return None
-            before, after = gauge(snapshot, setup).tokens, compacted.compacted_to
+            if trigger == "hard-limit" and standby and standby.serves(snapshot, setup):
+                proposal = standby.proposal
+            compacted = proposal and plan.apply(snapshot, setup, proposal)
+            if in_queue and not compacted:
+                proposal = _worthwhile(snapshot, setup, self._clock(), trigger)
+                compacted = proposal and plan.apply(snapshot, setup, proposal)
+            if not proposal or not compacted:
+                return None
+            after = compacted.compacted_to
             removed = messages_in(snapshot.steps) - messages_in(compacted.steps)
             shortened = [offloaded(name, entry, slot) for entry, slot in proposal.truncated]
             handles, seconds = [event.handle for event in shortened], time.perf_counter() - started
-            result = CompressionResult(list(proposal.applied), before - after, removed, handles)
+            result = CompressionResult(list(proposal.applied), before.tokens - after, removed, handles)
             applied = CompactionApplied(
-                name, trigger, proposal.applied, before, after, removed, proposal.rereads, seconds
+                name, trigger, proposal.applied, before.tokens, after, removed, proposal.rereads, seconds
             )
             return Change(rewrite=compacted, events=[*shortened, applied])
 
-        written = await self._transcript.ask(name, setup, decide, watched=True, creates=False)
-        return result if written.changed else None
+        if not (in_queue or proposal):
+            return result
+        written = await self._transcript.ask(name, setup, decide, watched=True, bulky=in_queue)
+        return result if written.changed else CompressionResult()
 
 
 def _worthwhile(snapshot: Snapshot, setup: Setup, now: float, trigger: Trigger) -> Proposal | None:

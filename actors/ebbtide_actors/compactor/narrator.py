@@ -11,8 +11,8 @@ from ..ports import Lease, Setup, Store
 from ..threads import Workers
 from ..transcript.actor import Transcript
 from ..transcript.changes import Change
+from ..transcript.codec import to_entry
 from ..transcript.edits import Summarised
-from ..transcript.records import to_entry
 from ..view import Snapshot, Summary
 from . import summaries
 
@@ -35,7 +35,7 @@ class Narrator:
         async with self._leases.hold(conversation, "compaction") as lease:
             for number in range(_MOST_PIECES):
                 async with self._calls:
-                    snapshot = (await self._transcript.ask(conversation, setup, creates=False)).snapshot
+                    snapshot = (await self._transcript.ask(conversation, setup)).snapshot
                     if (snapshot.key, snapshot.epoch) != (seen.key, seen.epoch):
                         return
                     # Another worker may have done it, and compacted too, while this one waited.
@@ -54,9 +54,7 @@ class Narrator:
                         answer = await setup.summarizer(piece.job)
                 text = await self._workers.bulk.run(summaries.accept, answer, piece, setup)
                 summary = Summary(piece.upto, snapshot.generation if piece.is_last else -1, text)
-                await self._transcript.ask(
-                    conversation, setup, partial(_keep, snapshot, summary, lease), creates=False
-                )
+                await self._transcript.ask(conversation, setup, partial(_keep, snapshot, summary, lease))
                 if piece.is_last:
                     return
 

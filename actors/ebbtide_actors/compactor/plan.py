@@ -10,7 +10,7 @@ from ..budget.rules import gauge
 from ..frames import escape
 from ..message import OWN_TEXT, Entry, Shown
 from ..ports import Setup
-from ..reasoning import after_edit
+from ..reasoning import edited
 from ..view import Snapshot, Step, opening_length
 from . import checkpoint, evidence
 from .digest import Digest, Quote, absorb, drop_handles
@@ -214,8 +214,10 @@ def apply(snapshot: Snapshot, setup: Setup, proposal: Proposal) -> Snapshot | No
     tail = (
         (proposal.revised.get(step.mark, step) for step in steps[cut:]) if proposal.revised else steps[cut:]
     )
-    result = snapshot.with_steps(
-        after_edit((*proposal.head, *tail), setup),
+    result = edited(
+        snapshot,
+        (*proposal.head, *tail),
+        setup,
         digest=proposal.digest,
         folded=proposal.folded,
         narrated=proposal.narrated,

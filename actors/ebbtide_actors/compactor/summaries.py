@@ -10,7 +10,7 @@ from ..errors import Error
 from ..frames import clip, quote, wrap
 from ..message import Entry
 from ..ports import RejectedSummary, Setup, SummaryJob
-from ..transcript.changes import reframe
+from ..transcript.changes import reframed
 from ..view import Snapshot, Summary
 from .checkpoint import SUMMARY_SHARE
 from .room import legal_cut, measure
@@ -59,8 +59,7 @@ def next_piece(
 ) -> Piece:
     """The next call. `entries` is the log from where `earlier` ends to the end of the settled view."""
     view, upto = settled_view(snapshot)
-    if (change := reframe(view, setup)) and change.rewrite:  # the prefix changed, and no request has gone yet
-        view = change.rewrite
+    view = reframed(view, setup)  # the prefix may have changed with no request since
     reading, room = gauge(snapshot, setup), measure(snapshot, setup)
     most = int(room.checkpoint * SUMMARY_SHARE)
     max_tokens = min(_MOST_TOKENS, reading.budget // 6)  # well above `most`: reasoning comes out of it too

@@ -9,7 +9,7 @@ from ..events import Event, OutputOffloaded
 from ..message import Call, Counts, Entry, Message, Result, Shown, Stamp
 from ..ports import Lease, Setup
 from ..previews import preview_on_arrival
-from ..reasoning import after_edit, lacks_reasoning
+from ..reasoning import edited, lacks_reasoning
 from ..threads import paced
 from ..view import Snapshot
 from .edits import Defer, Edit, answers
@@ -97,16 +97,16 @@ def repin(snapshot: Snapshot, setup: Setup, key: str, pin: Shown | None) -> Chan
     pins = snapshot.pins | {key: pin} if pin else {k: v for k, v in snapshot.pins.items() if k != key}
     if pins == snapshot.pins:
         return None
-    return Change(rewrite=snapshot.with_steps(after_edit(snapshot.steps, setup), pins=pins))
+    return Change(rewrite=edited(snapshot, snapshot.steps, setup, pins=pins))
 
 
-def reframe(snapshot: Snapshot, setup: Setup) -> Change | None:
-    """Fits the view to these settings: a changed prefix is an edit of all that follows it."""
+def reframed(snapshot: Snapshot, setup: Setup) -> Snapshot:
+    """The view under these settings: a changed prefix is an edit of all that follows it."""
     changed = snapshot.frame != setup.frame and any(
         snapshot.frame.get(part) != digest
         for part, digest in setup.frame.items()
         if part not in _CACHE_ONLY_PARTS
     )
     if not changed and not lacks_reasoning(snapshot.steps, setup):
-        return None
-    return Change(rewrite=snapshot.with_steps(after_edit(snapshot.steps, setup), frame=setup.frame))
+        return snapshot
+    return edited(snapshot, snapshot.steps, setup)

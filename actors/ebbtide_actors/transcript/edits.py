@@ -13,27 +13,27 @@ INTERRUPTED = Shown("[This call was interrupted. Its outcome is unknown; check b
 NOT_RUN_YET = Shown("[This call has not run yet. Its result will follow in a later message.]", 20)
 
 
-class CloseCalls(Struct, frozen=True, tag=True):
+class CloseCalls(Struct, frozen=True):
     """Gives every unanswered call a stand-in, because a request is going out."""
 
 
-class Note(Struct, frozen=True, tag=True):
+class Note(Struct, frozen=True):
     shown: Shown
 
 
-class Defer(Struct, frozen=True, tag=True):
+class Defer(Struct, frozen=True):
     call: Call
 
 
-class Metered(Struct, frozen=True, tag=True):
+class Metered(Struct, frozen=True):
     meter: Meter
 
 
-class Summarised(Struct, frozen=True, tag=True):
+class Summarised(Struct, frozen=True):
     summary: Summary
 
 
-class Limited(Struct, frozen=True, tag=True):
+class Limited(Struct, frozen=True):
     limit: Limit
 
 

@@ -1,46 +1,35 @@
-"""Snapshots as they are stored, and back.
+"""Loads a conversation from the store.
 
 A conversation is its latest base (a snapshot whose entries are log indices), then the messages and edits
 written since. A base is written at each rewrite of the view, and now and then as the view grows.
 """
 
+import os
 import zlib
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
 
 import msgspec
 from msgspec import Struct, structs
 
 from ..errors import StoreError
-from ..message import Counts, Entry, Stamp
-from ..ports import Reading, Row, Setup, Wire
-from ..view import Snapshot
-from .edits import Builder, Edit
+from ..message import Counts, Entry, Shown
+from ..ports import Head, Reading, Setup, Wire
+from ..view import Snapshot, pin_tokens, total_load
+from . import codec
+from .edits import Builder
 
-_encode = msgspec.json.Encoder(enc_hook=lambda entry: entry.index).encode
-_decode_stamp = msgspec.json.Decoder(Stamp).decode
-_decode_edits = msgspec.json.Decoder(list[Edit]).decode
-
-
-class _Base(Struct):
-    tokenizer: str
-    counts: dict[int, Counts]
-    snapshot: msgspec.Raw
+_MARK, _TRAIL = 4, 32  # bytes in a mark, and marks in a trail
 
 
 class Loaded(Struct, frozen=True):
     snapshot: Snapshot
-    base_revision: int
-    settings: bytes | None
+    head: Head
+    continues: bool = False  # it is known to have grown from the state that the caller held
 
 
-def to_row(entry: Entry) -> Row:
-    return Row(entry.index, entry.revision, _encode(entry.stamp), entry.message.wire, entry.size)
-
-
-def to_entry(row: Row, wire: Wire) -> Entry:
-    return Entry(row.index, row.revision, _decode_stamp(row.stamp), wire.parse(row.message), row.size)
+def next_trail(trail: bytes) -> bytes:
+    return trail[-_MARK * (_TRAIL - 1) :] + os.urandom(_MARK)
 
 
 def count_entries(entries: Sequence[Entry], wire: Wire) -> None:
@@ -48,58 +37,71 @@ def count_entries(entries: Sequence[Entry], wire: Wire) -> None:
         entry.counts = wire.count(entry.message, entry.stamp.sampled)
 
 
-def encode_edits(edits: Sequence[Edit]) -> bytes:
-    return _encode(edits)
-
-
-def encode_base(snapshot: Snapshot, tokenizer: str) -> bytes:
-    counts = {entry.index: entry.counts for step in snapshot.steps for entry in step.all_entries()}
-    return zlib.compress(_encode(_Base(tokenizer, counts, msgspec.Raw(_encode(snapshot)))), 1)
-
-
-def load(reading: Reading, name: str, setup: Setup, known: Snapshot | None) -> Loaded | None:
-    """The stored state, reading only what `known` lacks where that is possible."""
+def load(reading: Reading, name: str, setup: Setup, known: Loaded | None) -> Loaded:
+    """The stored state, reading only what `known` lacks where that is possible. Empty if there is none."""
     head = reading.head(name)
     if head is None:
-        return None
+        return Loaded(Snapshot(frame=setup.frame), Head(0, setup.format, 0, 0, b""))
     if head.format != setup.format:
         raise ValueError(f"this conversation is stored in the {head.format} format, not {setup.format}")
+    continues = known is not None and _grew_from(head, known.head)
     try:
-        if not (known and known.key == head.key and head.base_revision <= known.revision <= head.revision):
-            known = _decode_base(reading, head.key, setup)
-        if known.revision != head.revision or not known.revision:
-            known = _replay(reading, known, head.revision, setup.wire)
-        settings = reading.document(head.key, "settings")
+        # Before its first write, a snapshot has the frame of whichever handle loaded it.
+        if known and continues and known.head.revision >= max(1, head.base_revision):
+            snapshot = known.snapshot
+        else:
+            snapshot = _load_base(reading, head.key, setup)
+        if snapshot.revision != head.revision:
+            snapshot = _replay(reading, snapshot, head.revision, setup.wire)
     except (msgspec.DecodeError, zlib.error, LookupError, ValueError) as error:
         raise StoreError(f"the stored conversation is damaged ({type(error).__name__})") from None
-    return Loaded(known, head.base_revision, settings)
+    return Loaded(snapshot, head, continues)
 
 
-def _decode_base(reading: Reading, key: int, setup: Setup) -> Snapshot:
+def _grew_from(head: Head, earlier: Head) -> bool:
+    writes = head.revision - earlier.revision
+    if head.key != earlier.key or not 0 <= writes < _TRAIL:
+        return False
+    then = head.trail[: len(head.trail) - _MARK * writes]
+    return then[-_MARK:] == earlier.trail[-_MARK:]
+
+
+def _load_base(reading: Reading, key: int, setup: Setup) -> Snapshot:
     document = reading.document(key, "base")
     if document is None:
         return Snapshot(key=key, frame=setup.frame)
-    base = msgspec.json.decode(zlib.decompress(document), type=_Base)
+    base = codec.decode_base(document)
     entries: dict[int, Entry] = {}
     for _, run in groupby(enumerate(sorted(base.counts)), lambda pair: pair[1] - pair[0]):
         indices = [index for _, index in run]
         for row in reading.rows(key, indices[0], indices[-1] + 1):
-            entries[row.index] = to_entry(row, setup.wire)
-            entries[row.index].counts = base.counts[row.index]
+            entry = entries[row.index] = codec.to_entry(row, setup.wire)
+            own, reasoning, results = base.counts[row.index]
+            entry.counts = Counts(own=own, reasoning=reasoning, results=results)
+    snapshot = codec.to_snapshot(base.snapshot, key, entries)
+    if base.tokenizer == setup.tokenizer:
+        return snapshot
+    count_entries(list(entries.values()), setup.wire)
+    return _recounted(snapshot, setup)
 
-    def find(_: type, index: Any) -> Entry:
-        return entries[index]
 
-    snapshot = structs.replace(msgspec.json.decode(base.snapshot, type=Snapshot, dec_hook=find), key=key)
-    if base.tokenizer != setup.tokenizer:
-        count_entries(list(entries.values()), setup.wire)
-        recounted = snapshot.with_steps(step.weighed() for step in snapshot.steps)
-        snapshot = structs.replace(recounted, generation=snapshot.generation, edited=snapshot.edited)
-    return snapshot
+def _recounted(snapshot: Snapshot, setup: Setup) -> Snapshot:
+    def counted(shown: Shown | None) -> Shown | None:
+        return shown and Shown(shown.text, setup.count(shown.text))
+
+    steps = tuple(
+        step.changed(
+            shown=counted(step.shown),
+            answers=tuple(structs.replace(a, shown=counted(a.shown)) if a.entry else a for a in step.answers),
+        )
+        for step in snapshot.steps
+    )
+    pins = {key: Shown(p.text, pin_tokens(key, p.text, setup.count)) for key, p in snapshot.pins.items()}
+    return structs.replace(snapshot, steps=steps, load=total_load(steps), pins=pins)
 
 
 def _replay(reading: Reading, snapshot: Snapshot, revision: int, wire: Wire) -> Snapshot:
-    entries = [to_entry(row, wire) for row in reading.rows(snapshot.key, snapshot.length)]
+    entries = [codec.to_entry(row, wire) for row in reading.rows(snapshot.key, snapshot.length)]
     if entries and entries[-1].index != snapshot.length + len(entries) - 1:
         raise LookupError("a message is missing")
     count_entries(entries, wire)
@@ -110,6 +112,6 @@ def _replay(reading: Reading, snapshot: Snapshot, revision: int, wire: Wire) -> 
         if isinstance(write, Entry):
             builder.add(write)
         else:
-            for edit in _decode_edits(write):
+            for edit in codec.decode_edits(write):
                 builder.edit(edit, written_at)
     return builder.finish(revision)

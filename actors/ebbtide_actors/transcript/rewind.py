@@ -6,10 +6,11 @@ from msgspec import structs
 
 from ..message import Call
 from ..ports import Reading, Setup
-from ..reasoning import after_edit
+from ..reasoning import edited
 from ..view import Snapshot, Step
+from .codec import to_entry
 from .edits import NOT_RUN_YET, Builder, CloseCalls, answers
-from .records import count_entries, to_entry
+from .records import count_entries
 
 
 def rewound(reading: Reading, snapshot: Snapshot, setup: Setup, length: int) -> Snapshot:
@@ -94,4 +95,4 @@ def _rebuilt(reading: Reading, snapshot: Snapshot, setup: Setup) -> Snapshot:
         builder.add(entry)
         revision = entry.revision
     rebuilt = builder.finish(snapshot.revision)
-    return rebuilt.with_steps(after_edit(rebuilt.steps, setup))
+    return edited(rebuilt, rebuilt.steps, setup)

@@ -37,6 +37,9 @@ def parser() -> argparse.ArgumentParser:
         reader.add_argument("store", metavar="STORE", help="a SQLite file or a postgresql:// URL")
         reader.add_argument("id", metavar="ID", nargs=ids, help="a conversation's id")
 
+    upgrade = command("upgrade", "bring a store up to this release's format, as a writing runtime would")
+    upgrade.add_argument("store", metavar="STORE", help="a SQLite file or a postgresql:// URL")
+
     for reporter in (replay, inspect):
         reporter.add_argument("--json", action="store_true", help="print JSON instead of tables")
         reporter.add_argument("--html", type=Path, metavar="FILE", help="also write a report with charts")

@@ -10,12 +10,23 @@ from ..intake import Malformed
 from ..providers import Traits
 from .anthropic_stream import AnthropicAccumulator, read_usage
 from .base import EMPTY, Accumulator, Answered, Format, Parts, Response
-from .reading import Content, as_json, figure, need, need_name, need_role, refuse_error, result_content
+from .reading import Block, Content, as_json, figure, need, need_name, need_role, refuse_error, result_content
 
 _ROLES: dict[str, Role] = {"user": "user", "assistant": "assistant", "system": "system"}
 _THINKING = ("thinking", "redacted_thinking")
 _UNMARKABLE = (*_THINKING, "compaction", "tool_addition", "tool_removal", "fallback")
-_RESULT_BLOCKS = ("text", "image", "document", "search_result", "tool_reference", "browser_state")
+_SOURCES = {"data": str, "media_type": str}, {"url": str}, {"file_id": str}, {"content": str | list}
+_RESULT_BLOCKS = (
+    ("text", Block({"text": str}, ("citations",))),
+    *(
+        (kind, Block({"source": Block({"type": str, **s})}))
+        for kind in ("image", "document")
+        for s in _SOURCES
+    ),
+    ("search_result", Block({"source": str, "title": str, "content": list}, ("citations",))),
+    ("tool_reference", Block({"tool_name": str}, ())),
+    ("browser_state", Block({"tabs": list})),
+)
 _SERVER_USES = ("server_tool_use", "mcp_tool_use")
 _EMPTY_BLOCK = {"type": "text", "text": EMPTY}
 _LEAST_THINKING = 1024
@@ -59,6 +70,7 @@ class Anthropic(Format):
     owned_keys = ("model", "messages", "system", "tools")
     cache_keys = ("tool_choice", "thinking", "output_config", "speed")
     shaping_keys = ("stop_sequences", "output_format")
+    transport_keys = (*Format.transport_keys, "betas", "user_profile_id", "workspace_id")
     user_first = True
     call_id_pattern = r"[a-zA-Z0-9_-]+"
 
@@ -156,7 +168,7 @@ class Anthropic(Format):
                 del options["thinking"]
         return options
 
-    def params(self, parts: Parts) -> Json:
+    def fields(self, parts: Parts) -> Json:
         system, tools, messages = _blocks_of(parts.system), list(parts.tools), parts.messages
         if parts.cache.mode == "explicit":
             marker = {"type": "ephemeral", "ttl": "1h"} if parts.cache.ttl == "1h" else {"type": "ephemeral"}
@@ -164,13 +176,13 @@ class Anthropic(Format):
             # A marker looks back only 20 blocks, so the end of the previous request gets one of its own.
             replies = (at for at in reversed(range(len(messages))) if messages[at]["role"] == "assistant")
             for position in {parts.opening - 1, next(replies, 0) - 1, len(messages) - 1} - {-1}:
-                messages[position] = {**messages[position], "content": list(messages[position]["content"])}
-                _mark_last(messages[position]["content"], marker)
+                _mark_last(blocks := list(messages[position]["content"]), marker)
+                messages[position] = {**messages[position], "content": blocks}
         params = {"model": parts.model, **parts.options}
         for key, value in (("system", system), ("tools", tools), ("stream", parts.stream)):
             if value:
                 params[key] = value
-        return params | {"messages": messages}
+        return params
 
     def read_response(self, response: Json) -> Response:
         refuse_error(response)

@@ -10,6 +10,7 @@ from ebbtide_actors.cache_planner.rules import CachePlan
 from ebbtide_actors.message import Call, Json, Message, Role
 from ebbtide_actors.usage import Report, Usage
 
+from ..payload import Messages
 from ..providers import Traits
 
 INTERRUPTED = "interrupted"
@@ -41,7 +42,7 @@ class Parts(Struct, frozen=True, kw_only=True):
     system: Any
     tools: list[Json]
     options: Json
-    messages: list[Json]
+    messages: Messages
     opening: int  # how many of the messages never change
     stream: bool
     cache: CachePlan
@@ -76,6 +77,7 @@ class Format(ABC):
     owned_keys: ClassVar[tuple[str, ...]]  # options that ebbtide must fill itself
     cache_keys: ClassVar[tuple[str, ...]]  # options whose change costs the cached messages
     shaping_keys: ClassVar[tuple[str, ...]]  # options that would keep a summary from being free text
+    transport_keys: ClassVar[tuple[str, ...]] = ("extra_headers", "extra_query", "extra_body", "timeout")
     user_first: ClassVar[bool] = False  # and no system messages in front
     call_id_pattern: ClassVar[str] = r"[\s\S]+"
 
@@ -102,7 +104,8 @@ class Format(ABC):
     def show_results(self, answers: Sequence[Answered]) -> list[Json]: ...
 
     @abstractmethod
-    def params(self, parts: Parts) -> Json: ...
+    def fields(self, parts: Parts) -> Json:
+        """The SDK's arguments but for the messages, which it finishes in place."""
 
     @abstractmethod
     def read_response(self, response: Json) -> Response: ...
@@ -113,6 +116,11 @@ class Format(ABC):
 
     @abstractmethod
     def accumulator(self) -> Accumulator: ...
+
+    def body_fields(self, fields: Json) -> Json:
+        """What the SDK would put in the HTTP body for these arguments."""
+        body = {key: value for key, value in fields.items() if key not in self.transport_keys}
+        return body | (fields.get("extra_body") or {})
 
     def show(self, message: Json) -> Json:
         """A user or system message as the provider takes it."""

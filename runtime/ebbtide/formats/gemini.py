@@ -18,6 +18,10 @@ _CALL, _RESPONSE = ("functionCall", "function_call"), ("functionResponse", "func
 _SIGNATURE = ("thoughtSignature", "thought_signature")
 _MEDIA = ("inlineData", "inline_data", "fileData", "file_data")
 _DECLARATIONS = ("functionDeclarations", "function_declarations")
+_OUTSIDE_GENERATION = (
+    *("system_instruction", "tools", "tool_config", "safety_settings", "labels", "cached_content"),
+    *("service_tier", "continuation_token", "store", "cache_control", "model_armor_config"),
+)
 _STAND_IN_SIGNATURE = "skip_thought_signature_validator"
 
 
@@ -31,6 +35,10 @@ def _key(item: Json, spellings: tuple[str, ...]) -> str | None:
 @functools.lru_cache(maxsize=256)
 def _snake_key(key: str) -> str:
     return re.sub("(?<=[a-z])([A-Z])", r"_\1", key).lower()
+
+
+def _camel_key(key: str) -> str:
+    return re.sub("_([a-z])", lambda match: match[1].upper(), key)
 
 
 def _snake(item: Any) -> Json:
@@ -102,6 +110,12 @@ class Gemini(Format):
         "response_json_schema",
         "stop_sequences",
         "tool_config",
+    )
+    transport_keys = (
+        "http_options",
+        "should_return_http_response",
+        "automatic_function_calling",
+        "automatic_continuation",
     )
     user_first = True
 
@@ -208,14 +222,28 @@ class Gemini(Format):
             flat |= _snake(flat.pop(nested, None))
         return flat
 
-    def params(self, parts: Parts) -> Json:
+    def fields(self, parts: Parts) -> Json:
         config = dict(parts.options)
         if parts.system:
             system = parts.system
             config["system_instruction"] = {"parts": system} if isinstance(system, list) else system
         if parts.tools:
             config["tools"] = list(parts.tools)
-        return {"model": parts.model, "contents": parts.messages, "config": config}
+        return {"model": parts.model, "config": config}
+
+    def body_fields(self, fields: Json) -> Json:
+        """The model is named in the URL. Below the second level, the API reads either spelling."""
+        config = {key: value for key, value in fields["config"].items() if value is not None}
+        if isinstance(system := config.get("system_instruction"), str):
+            config["system_instruction"] = {"parts": [{"text": system}], "role": "user"}
+        elif system:
+            config["system_instruction"] = system if "parts" in system else {"parts": [system]}
+        body = {_camel_key(key): config.pop(key) for key in _OUTSIDE_GENERATION if key in config}
+        generation = {
+            _camel_key(key): value for key, value in config.items() if key not in self.transport_keys
+        }
+        extra = _snake(config.get("http_options")).get("extra_body") or {}
+        return body | {"generationConfig": generation} | extra
 
     def read_response(self, response: Json) -> Response:
         refuse_error(response)

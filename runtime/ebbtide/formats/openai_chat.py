@@ -12,6 +12,7 @@ from .base import Accumulator, Answered, Format, Parts, Response
 from .openai_chat_stream import ChatAccumulator
 from .openai_common import ROLES, as_parts, common_params, mark_opening, read_part
 from .reading import (
+    Block,
     Content,
     as_json,
     each,
@@ -33,6 +34,12 @@ _REASONING = ("reasoning_content", "reasoning", "reasoning_details", "thought_si
 _REPORTS = ("executed_tools", "channel")  # Groq's account of a reply, which no request has a place for
 _READ = frozenset(
     ("role", "content", "tool_calls", "refusal", "annotations", "audio", *_REASONING, *_REPORTS)
+)
+_RESULT_PARTS = (
+    ("text", Block({"text": str}, ())),
+    ("image_url", Block({"image_url": Block({"url": str})})),
+    *(("file", Block({"file": Block({key: str})})) for key in ("file_data", "file_id")),
+    ("input_audio", Block({"input_audio": Block({"data": str})})),
 )
 _VOID_IF_EMPTY = ("tool_calls", "function_call", "audio")
 
@@ -98,7 +105,7 @@ class OpenAIChat(Format):
         return {"role": role, "content": text}
 
     def result_message(self, call: Call, content: Any, is_error: bool) -> Json:
-        shaped = result_content(content, ("text", "image_url", "file", "input_audio"))
+        shaped = result_content(content, _RESULT_PARTS)
         if isinstance(shaped, list) and any(part["type"] != "text" for part in shaped):
             raise Malformed(
                 "", "a tool result in the openai-chat format takes only text; append media as a user message"
@@ -154,7 +161,7 @@ class OpenAIChat(Format):
             shown.append(message | {"tool_call_id": answer.wire_id, "content": content})
         return shown
 
-    def params(self, parts: Parts) -> Json:
+    def fields(self, parts: Parts) -> Json:
         messages, opening = parts.messages, parts.opening
         if parts.system:
             system = as_parts(parts.system, "text") if parts.traits.breakpoints else parts.system
@@ -168,7 +175,7 @@ class OpenAIChat(Format):
             params["stream_options"] = {"include_usage": True, **(params.get("stream_options") or {})}
         else:
             params.pop("stream_options", None)
-        return params | {"messages": messages}
+        return params
 
     def read_response(self, response: Json) -> Response:
         refuse_error(response)

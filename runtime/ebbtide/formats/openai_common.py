@@ -4,6 +4,7 @@ import hashlib
 
 from ebbtide_actors.message import Json, Role
 
+from ..payload import Messages
 from .base import Parts
 from .reading import Content, need, objects
 
@@ -51,7 +52,7 @@ def as_parts(content: str | list[Json], text_type: str) -> list[Json]:
     return [{"type": text_type, "text": content}] if isinstance(content, str) else content
 
 
-def mark_opening(messages: list[Json], opening: int, parts: Parts, text_type: str) -> None:
+def mark_opening(messages: Messages, opening: int, parts: Parts, text_type: str) -> None:
     """A breakpoint after the stable prefix, which would otherwise never be written on its own.
 
     The provider's implicit breakpoint covers the growing end of the request.

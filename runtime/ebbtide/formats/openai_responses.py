@@ -13,6 +13,7 @@ from ..providers import Traits
 from .base import Accumulator, Answered, Format, Parts, Response
 from .openai_common import ROLES, as_parts, common_params, mark_opening, read_part
 from .reading import (
+    Block,
     Content,
     as_json,
     fields,
@@ -37,7 +38,14 @@ _CALLS = {
     "apply_patch_call": ("operation", "apply_patch_call_output"),
     "tool_search_call": ("arguments", "tool_search_output"),
 }
+_NAMED = ("function_call", "custom_tool_call")
 _OUTPUTS = {output for _, output in _CALLS.values()}
+_RESULT_PARTS = (
+    ("input_text", Block({"text": str}, ())),
+    *(("input_image", Block({key: str})) for key in ("image_url", "file_id")),
+    *(("input_file", Block({key: str})) for key in ("file_data", "file_id", "file_url")),
+)
+_SHELL_OUTPUT = Block({"stdout": str, "stderr": str, "outcome": dict})
 _RIGID = ("computer_call_output", "tool_search_output")
 _LASTING = ("additional_tools", "configuration_update", "tool_search_output", "compaction")
 _FROM_CLIENT = ("additional_tools", "configuration_update", "mcp_approval_response", "compaction_trigger")
@@ -84,7 +92,7 @@ class OpenAIResponses(Format):
             result = _read_output(message).result(need_name(message, key), message, rigid=kind in _RIGID)
             return Message("user", message, None, results=(result,), lasting=kind in _LASTING)
         if kind in _CALLS and by_client:
-            named, key = kind in ("function_call", "custom_tool_call"), _CALLS[kind][0]
+            named, key = kind in _NAMED, _CALLS[kind][0]
             arguments = (
                 need(message, key, str)
                 if named
@@ -111,9 +119,10 @@ class OpenAIResponses(Format):
         item = {"type": _CALLS[call.kind][1], "id" if call.kind == "local_shell_call" else "call_id": call.id}
         if call.kind == "tool_search_call":
             return item | {"execution": "client", "tools": content if isinstance(content, list) else []}
-        if call.kind == "computer_call" or (call.kind == "shell_call" and isinstance(content, list)):
+        from_shell = isinstance(content, list) and content and all(map(_SHELL_OUTPUT.fits, content))
+        if call.kind == "computer_call" or (call.kind == "shell_call" and from_shell):
             return item | {"output": content}
-        shaped = result_content(content, ("input_text", "input_image", "input_file"))
+        shaped = result_content(content, _RESULT_PARTS if call.kind in _NAMED else ())
         if call.kind == "shell_call":
             return item | {
                 "output": [
@@ -171,7 +180,7 @@ class OpenAIResponses(Format):
             options["text"] = {key: value for key, value in text.items() if key != "format"}
         return options
 
-    def params(self, parts: Parts) -> Json:
+    def fields(self, parts: Parts) -> Json:
         params, items, opening = common_params(parts), parts.messages, parts.opening
         # `instructions` takes no breakpoint, and from GPT-6.2 it goes after the input, uncached.
         in_input = parts.traits.breakpoints or not isinstance(parts.system, str)
@@ -181,7 +190,7 @@ class OpenAIResponses(Format):
         elif parts.system or parts.traits.provider.name == "codex":
             params["instructions"] = parts.system or ""
         mark_opening(items, opening, parts, "input_text")
-        return params | {"input": items}
+        return params
 
     def read_response(self, response: Json) -> Response:
         refuse_error(response)

@@ -1,15 +1,17 @@
 """What the formats share: checked access to fields, tool results and usage."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, get_args
 
 import msgspec
+from msgspec import Struct
 
 from ebbtide_actors.errors import LimitExceeded
 from ebbtide_actors.message import Call, Json, Media, MediaKind, Message, Result, Role
 from ebbtide_actors.usage import Report, Usage
 
 from ..intake import MAX_CALL_ID_LENGTH, Malformed
+from .base import MARKERS
 
 T = TypeVar("T")
 
@@ -144,12 +146,28 @@ def _thinned(value: Any) -> Any:
     return value
 
 
-def result_content(content: Any, block_types: tuple[str, ...]) -> str | list[Json]:
+class Block(Struct, frozen=True):
+    """What makes an object one of a format's content blocks, rather than data that has a `type` too."""
+
+    needs: dict[str, Any]  # for each field, its type or the `Block` that it must fit
+    allows: tuple[str, ...] | None = None  # None for media, which an unknown field must not turn into text
+
+    def fits(self, item: Any) -> bool:
+        if not isinstance(item, dict):
+            return False
+        known = {"type", *MARKERS, *self.needs, *(item if self.allows is None else self.allows)}
+        return known >= item.keys() and all(
+            kind.fits(item.get(key)) if isinstance(kind, Block) else isinstance(item.get(key), kind)
+            for key, kind in self.needs.items()
+        )
+
+
+def result_content(content: Any, blocks: Sequence[tuple[str, Block]]) -> str | list[Json]:
     """What a tool returned: text and the format's own blocks as they are, anything else as JSON text."""
     if isinstance(content, str):
         return content
     is_blocks = isinstance(content, list) and all(
-        isinstance(b, dict) and b.get("type") in block_types for b in content
+        any(block.fits(item) and item.get("type") == kind for kind, block in blocks) for item in content
     )
     return content if is_blocks and content else as_json(content)
 

@@ -3,18 +3,17 @@
 The first attempt assumes that every write will succeed. Only if one does not are they looked at one by one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from msgspec import Struct
 
-from ebbtide_actors.errors import StoreError
-from ebbtide_actors.ports import Commit, Outcome
+from ebbtide_actors.errors import Locked, Outage, StoreError
+from ebbtide_actors.ports import Commit, Outcome, hash_settings
 
 from . import bodies
 from .database import (
     Database,
-    Outage,
     Session,
     Values,
     digest,
@@ -45,8 +44,8 @@ class _Write(Struct, frozen=True):
 
 
 class Committer:
-    def __init__(self, database: Database, index: Index) -> None:
-        self._database, self._index = database, index
+    def __init__(self, database: Database, index: Index, clock: Callable[[], float]) -> None:
+        self._database, self._index, self._clock = database, index, clock
 
     def commit(self, commits: Sequence[Commit]) -> list[Outcome]:
         outcomes: dict[int, Outcome] = {}
@@ -67,7 +66,7 @@ class Committer:
             for group in groups:
                 self._isolate(group, outcomes)
         except Outage as outage:
-            return [outcomes.get(place, StoreError(*outage.args)) for place in range(len(commits))]
+            return [outcomes.get(place, type(outage)(*outage.args)) for place in range(len(commits))]
         return [outcomes[place] for place in range(len(commits))]
 
     def _isolate(self, group: dict[int, _Write], outcomes: dict[int, Outcome]) -> None:
@@ -85,17 +84,11 @@ class Committer:
                 outcomes[next(iter(group))] = StoreError(f"the write failed ({type(error).__name__})")
 
     def _transact(self, writes: list[_Write]) -> list[Outcome]:
-        database = self._database
-        # Screening takes row locks in key order, which keeps two batches from deadlocking.
-        screen = any(write.commit.fence for write in writes) or bool(database.for_update and writes[1:])
+        screen = any(write.commit.fence for write in writes)
         try:
-            outcomes = database.write(partial(self._write, writes, screen))
+            return self._database.write(partial(self._write, writes, screen))
         except _Mismatch:
-            outcomes = database.write(partial(self._write, writes, True))
-        for write, outcome in zip(writes, outcomes, strict=True):
-            if outcome == "written":
-                database.changed(write.commit.key, write.commit.revision)
-        return outcomes
+            return self._database.write(partial(self._write, writes, True))
 
     def _write(self, writes: list[_Write], screen: bool, session: Session) -> list[Outcome]:
         outcomes: list[Outcome] = ["written"] * len(writes)
@@ -107,9 +100,11 @@ class Committer:
         return outcomes
 
     def _screen(self, session: Session, commits: list[Commit]) -> list[Outcome]:
-        lock = self._database.for_update
-        sql = f"SELECT key, revision FROM ebbtide_conversations WHERE key IN {marks(len(commits))}"
-        revisions = dict(session.fetch_many("ii", f"{sql} ORDER BY key {lock}", [c.key for c in commits]))
+        lock, keys = self._database.for_update, [commit.key for commit in commits]
+        sql = f"SELECT key, revision, trail FROM ebbtide_heads WHERE key IN {marks(len(commits))}"
+        stored = {key for key, *_ in session.fetch_many("iib", sql, keys)}
+        ours = session.fetch_many("iib", f"{sql} {self._database.skip_locked}", keys)
+        states = {key: (revision, trail) for key, revision, trail in ours}
         earlier, holders = {}, {}
         if keyed := [(c.key, digest(c.append_key)) for c in commits if c.append_key is not None]:
             rows, values = values_of(keyed)
@@ -128,22 +123,31 @@ class Committer:
             fence = commit.fence
             if fence and holders.get(digest(fence.conversation, fence.purpose)) != to_bytes(fence.holder):
                 return "fenced"
-            return "written" if revisions.get(commit.key) == commit.revision - 1 else "stale"
+            if commit.key in stored and commit.key not in states:
+                return Locked("the conversation is locked by another connection to the store")
+            return (
+                "written"
+                if states.get(commit.key) == (commit.revision - 1, commit.earlier_trail)
+                else "stale"
+            )
 
         return [judge(commit) for commit in commits]
 
     def _apply(self, session: Session, writes: list[_Write]) -> None:
         commits = [write.commit for write in writes]
-        rows, values = values_of(
-            [(c.key, c.revision, c.base.revision if c.base else -1, _length(c)) for c in commits]
-        )
+        database = self._database
+        rows, values = values_of([_new_head(commit) for commit in commits])
         sql = (
-            "UPDATE ebbtide_conversations SET revision = v.column2, "
-            "base_revision = CASE WHEN v.column3 < 0 THEN base_revision ELSE v.column3 END, "
-            "length = CASE WHEN v.column4 < 0 THEN length ELSE v.column4 END "
-            f"FROM ({rows}) AS v WHERE key = v.column1 AND revision = v.column2 - 1"
+            "UPDATE ebbtide_heads SET updated_at = ?, revision = v.column2, trail = v.column4, "
+            "base_revision = CASE WHEN v.column5 < 0 THEN base_revision ELSE v.column5 END, "
+            "length = CASE WHEN v.column6 < 0 THEN length ELSE v.column6 END "
+            f"FROM ({rows}) AS v WHERE key = v.column1 AND revision = v.column2 - 1 AND trail = v.column3"
         )
-        if session.run(sql, values) != len(commits):
+        if database.skip_locked:  # one locked conversation must not hold up the batch
+            sql += f" AND key IN (SELECT key FROM ebbtide_heads WHERE key IN {marks(len(commits))}"
+            sql += f" {database.skip_locked})"
+            values += [commit.key for commit in commits]
+        if session.run(sql, [float(self._clock()), *values]) != len(commits):
             raise _Mismatch
         keys = [
             (c.key, digest(c.append_key), *((c.rows[0].index, c.rows[-1].index + 1) if c.rows else (0, 0)))
@@ -152,7 +156,10 @@ class Committer:
         ]
         for commit in commits:
             if commit.truncate is not None:
-                truncate(session, self._index, commit.key, commit.truncate)
+                truncate(session, database, self._index, commit.key, commit.truncate)
+            if commit.settings is not None:
+                sql = "UPDATE ebbtide_heads SET settings_hash = ? WHERE key = ?"
+                session.run(sql, [hash_settings(commit.settings), commit.key])
         if insert(session, "ebbtide_append_keys", keys, "ON CONFLICT DO NOTHING") != len(keys):
             raise _Mismatch
         insert(session, "ebbtide_messages", [row for write in writes for row in write.messages])
@@ -164,11 +171,14 @@ class Committer:
             session.run(f"DELETE FROM ebbtide_journal WHERE {where}", [id for pair in covered for id in pair])
         documents = [row for write in writes for row in write.documents]
         insert(session, "ebbtide_documents", documents, "ON CONFLICT (id) DO UPDATE SET body = excluded.body")
+        for commit in commits:
+            database.reached(commit.key, commit.revision)
 
 
-def truncate(session: Session, index: Index, key: int, length: int) -> None:
+def truncate(session: Session, database: Database, index: Index, key: int, length: int) -> None:
+    database.removing(session, key)
     index.truncate(session, key, length)
-    session.run("UPDATE ebbtide_conversations SET truncated_at = revision WHERE key = ?", [key])
+    session.run("UPDATE ebbtide_heads SET truncated_at = revision WHERE key = ?", [key])
     session.run("DELETE FROM ebbtide_messages WHERE id >= ? AND id < ?", span(key, length))
     # Whatever else uses a blob comes after the message that brought it, and so is gone too.
     session.run("DELETE FROM ebbtide_blobs WHERE key = ? AND first_index >= ?", [key, length])
@@ -177,11 +187,12 @@ def truncate(session: Session, index: Index, key: int, length: int) -> None:
     )
 
 
-def _length(commit: Commit) -> int:
-    """The log's new length, or -1 if it stays. Without it, losing the last messages would go unnoticed."""
-    if commit.rows:
-        return commit.rows[-1].index + 1
-    return -1 if commit.truncate is None else commit.truncate
+def _new_head(commit: Commit) -> Values:
+    """-1 for what stays. Without the log's length, losing the last messages would go unnoticed."""
+    length = -1 if commit.truncate is None else commit.truncate
+    length = commit.rows[-1].index + 1 if commit.rows else length
+    base = commit.base.revision if commit.base else -1
+    return commit.key, commit.revision, commit.earlier_trail, commit.trail, base, length
 
 
 def _encode(commit: Commit) -> _Write:

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
-from ebbtide_actors.errors import StoreError
 from ebbtide_actors.message import Json
 
 T = TypeVar("T")
@@ -14,10 +13,6 @@ Values = Sequence[Any]
 END = (1 << 32) - 1  # past any index or revision
 WAIT_SECONDS = 5.0  # for a lock or a connection
 _ROWS_PER_INSERT, _BYTES_PER_INSERT = 512, 2_000_000
-
-
-class Outage(StoreError):
-    """No write can succeed now, or the outcome of one is unknown: trying its parts one by one is wrong."""
 
 
 class Session(Protocol):
@@ -54,17 +49,27 @@ class Database(Protocol):
     words: WordIndex
     now: str  # SQL for the time in seconds
     for_update: str  # locks the rows selected; empty where a writer has the whole database
+    skip_locked: str  # the same, but it leaves out the rows that another has locked
     position: str  # SQL for where, from 1, the bytes `?` occur in the column `{}`
 
     def read(self, work: Callable[[Session], T]) -> T: ...
 
-    def write(self, work: Callable[[Session], T]) -> T:
-        """Commits if `work` returns, and rolls back if it raises. `work` may be called twice."""
+    def write(self, work: Callable[[Session], T], urgent: bool = False) -> T:
+        """Commits if `work` returns, and rolls back if it raises. `work` may be called twice.
 
-    def is_current(self, key: int, revision: int) -> bool: ...
+        An urgent write waits for no connection.
+        """
 
-    def changed(self, key: int, revision: int | None) -> None:
-        """A conversation has reached `revision`, or with None it has been deleted."""
+    def is_current(self, key: int, revision: int, trail: bytes) -> bool: ...
+
+    def reached(self, key: int, revision: int | None) -> None:
+        """Within a write: the conversation reaches `revision`, or with None it is deleted."""
+
+    def removing(self, session: Session, key: int) -> None:
+        """Within a write: text of this conversation is being removed, and must not outlive the runtime."""
+
+    def empty_log(self) -> None:
+        """Drops the old pages that the database's own log holds, if that takes no waiting."""
 
     def close(self) -> None: ...
 

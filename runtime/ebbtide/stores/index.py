@@ -1,8 +1,10 @@
 """Keeps the search index in step with the log, a bounded part at a time and never on the way of a request."""
 
+import threading
 import zlib
 from collections.abc import Iterator
 from functools import partial
+from weakref import WeakValueDictionary
 
 from ebbtide_actors.ports import Row
 
@@ -15,9 +17,17 @@ _MESSAGES, _CHARACTERS = 512, 400_000  # in one transaction
 class Index:
     def __init__(self, database: Database, text_of: TextOf) -> None:
         self._database, self._text_of = database, text_of
+        self._turns: WeakValueDictionary[int, threading.Semaphore] = WeakValueDictionary()
+        self._lending = threading.Lock()
 
     def extend(self, key: int) -> bool:
         """True once nothing is missing."""
+        with self._lending:
+            turn = self._turns.setdefault(key, threading.Semaphore())
+        with turn:  # or two threads would prepare the same text, and one of them in vain
+            return self._extend(key)
+
+    def _extend(self, key: int) -> bool:
         missing = self._database.read(partial(_missing, key))
         if missing is None:
             return True
@@ -30,7 +40,7 @@ class Index:
             entries.append((ident(key, row.index), len(text), zlib.crc32(to_bytes(prepared))))
 
         def write(session: Session) -> bool:
-            sql = "UPDATE ebbtide_conversations SET indexed = ? "
+            sql = "UPDATE ebbtide_heads SET indexed = ? "
             sql += "WHERE key = ? AND indexed = ? AND truncated_at = ?"
             if not session.run(sql, [rows[-1].index + 1, key, rows[0].index, truncated_at]):
                 return False  # another indexer, or a truncation, came first
@@ -42,11 +52,9 @@ class Index:
 
     def truncate(self, session: Session, key: int, length: int) -> None:
         """Call it while the messages are still there."""
-        [(format, indexed)] = session.fetch(
-            "SELECT format, indexed FROM ebbtide_conversations WHERE key = ?", [key]
-        )
+        [(format, indexed)] = session.fetch("SELECT format, indexed FROM ebbtide_heads WHERE key = ?", [key])
         if indexed > length:
-            session.run("UPDATE ebbtide_conversations SET indexed = ? WHERE key = ?", [length, key])
+            session.run("UPDATE ebbtide_heads SET indexed = ? WHERE key = ?", [length, key])
             self._database.words.remove(
                 session, key, length, self._added(session, key, format, length, indexed)
             )
@@ -70,9 +78,7 @@ class Index:
 
 
 def _missing(key: int, session: Session) -> tuple[str, int, list[Row], bool] | None:
-    found = session.fetch(
-        "SELECT format, indexed, truncated_at FROM ebbtide_conversations WHERE key = ?", [key]
-    )
+    found = session.fetch("SELECT format, indexed, truncated_at FROM ebbtide_heads WHERE key = ?", [key])
     if not found:
         return None
     format, start, truncated_at = found[0]

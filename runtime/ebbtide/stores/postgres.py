@@ -1,198 +1,143 @@
-"""PostgreSQL, through psycopg's thread pool.
+"""PostgreSQL, through psycopg.
 
 The driver's messages can quote a row or a piece of the URL, so none is passed on or chained.
 """
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from functools import lru_cache
-from typing import Any
+from functools import partial
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict
-from psycopg.pq import TransactionStatus
-from psycopg_pool import ConnectionPool, PoolClosed, PoolTimeout
 
-from ebbtide_actors.errors import StoreError
+from ebbtide_actors.errors import Locked, Outage, Stalled, StoreError
 
-from . import postgres_words, schema
-from .database import WAIT_SECONDS, Outage, Session, T, Values, WordIndex
+from . import migrations, postgres_words, schema
+from .database import WAIT_SECONDS, Session, T, WordIndex
+from .postgres_pool import Pool
 
-Connection = psycopg.Connection[Any]
+SILENCE_SECONDS = 10.0  # for which a statement may go unanswered
 
-_CONNECTIONS = 8
 _TYPES = {
-    "serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
     "int": "BIGINT",
     "bytes": "BYTEA",
     "unclustered_key": "PRIMARY KEY",
     "clustered": "",
 }
 _SET_UP_LOCK = int.from_bytes(b"ebbtide")
-# A server that has vanished without a word is noticed in about 20 seconds. The URL overrides these.
-_DEFAULTS = {
-    "connect_timeout": int(WAIT_SECONDS),
-    "keepalives_idle": 10,
-    "keepalives_interval": 3,
-    "keepalives_count": 3,
-    "tcp_user_timeout": 20_000,
-    "fallback_application_name": "ebbtide",
-}
-# Set for each transaction, so that it works behind a pooler. A frozen worker must not keep its locks.
-_LIMITS = (
-    f"SET LOCAL lock_timeout = {int(WAIT_SECONDS * 1000)}; "
-    "SET LOCAL idle_in_transaction_session_timeout = 30000"
-)
-_WRITE = f"BEGIN ISOLATION LEVEL READ COMMITTED; {_LIMITS}"
-_READ = f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {_LIMITS}"
-_REASONS = {
-    "authentication failed": "authentication failed",
-    "no password": "it needs a password",
-    "pg_hba.conf": "pg_hba.conf does not admit this client",
-    "does not exist": "the database or the role does not exist",
-    "refused": "the connection was refused",
-    "No such file": "no server is listening",
-    "timeout": "the connection timed out",
-    "resolve host": "the host name is unknown",
-    "translate host": "the host name is unknown",
-    "too many": "the server has too many connections",
-    "the database system is": "the server is starting or stopping",
-    "SSL": "SSL failed",
-}
+_SET_UP_SECONDS = 600  # for another worker's migration
+_BRIEF_WAIT_MS = 50  # a write that meets a lock leaves its thread to others, and is tried again
 
 
-class _Session:
-    def __init__(self, connection: Connection) -> None:
-        self._cursor = psycopg.RawCursor(connection)
-
-    def run(self, sql: str, values: Values = ()) -> int:
-        return self._cursor.execute(_numbered(sql), values, binary=True).rowcount
-
-    def fetch(self, sql: str, values: Values = ()) -> list[Any]:
-        self.run(sql, values)
-        return self._cursor.fetchall()
-
-    def fetch_many(self, kinds: str, sql: str, values: Values = ()) -> list[Any]:
-        return sorted(self.fetch(sql, values))
+def _begin(isolation: str, lock_ms: float) -> str:
+    """Set for each transaction, so that it works behind a pooler. A frozen worker must not keep its locks."""
+    return (
+        f"BEGIN ISOLATION LEVEL {isolation}; SET LOCAL lock_timeout = {int(lock_ms)}; "
+        "SET LOCAL idle_in_transaction_session_timeout = 30000"
+    )
 
 
-@lru_cache(256)
-def _numbered(sql: str) -> bytes:
-    first, *rest = sql.split("?")
-    return (first + "".join(f"${number}{piece}" for number, piece in enumerate(rest, 1))).encode()
+_READ = _begin("REPEATABLE READ READ ONLY", WAIT_SECONDS * 1000)
+_WRITE = _begin("READ COMMITTED", _BRIEF_WAIT_MS)
+_SET_UP = _begin("READ COMMITTED", WAIT_SECONDS * 1000)
 
 
 class Postgres:
     words: WordIndex = postgres_words.PostgresWords()
     now = "extract(epoch FROM clock_timestamp())::float8"
     for_update = "FOR UPDATE"
+    skip_locked = "FOR UPDATE SKIP LOCKED"
     position = "position(? IN {})"
 
     def __init__(self, url: str, read_only: bool) -> None:
         self._read_only = read_only
-        self._pool: ConnectionPool[Connection] = ConnectionPool(
-            kwargs=_set_up(url, read_only),
-            min_size=1,
-            max_size=_CONNECTIONS,
-            timeout=WAIT_SECONDS,
-            # Short, so that the pool never backs off for long after the server has returned.
-            reconnect_timeout=WAIT_SECONDS - 1,
-            name="ebbtide",
-            num_workers=1,
-            open=True,
-        )
+        self._pool = Pool(url, lambda: SILENCE_SECONDS)
+        try:
+            self._transact(_SET_UP, partial(_set_up, read_only))
+            return
+        except StoreError as error:
+            failure = StoreError(f"cannot open the PostgreSQL store: {error}")
+        self._pool.close()
+        raise failure
 
     def read(self, work: Callable[[Session], T]) -> T:
         return self._transact(_READ, work)
 
-    def write(self, work: Callable[[Session], T]) -> T:
+    def write(self, work: Callable[[Session], T], urgent: bool = False) -> T:
         if self._read_only:
             raise Outage("the store is read-only")
-        return self._transact(_WRITE, work)
+        return self._transact(_WRITE, work, urgent)
 
-    def _transact(self, begin: str, work: Callable[[Session], T]) -> T:
-        deadline = time.monotonic() + WAIT_SECONDS
-        for _ in range(_CONNECTIONS + 1):  # after a restart, every pooled connection is dead
-            connection, committing = self._borrow(), False
-            try:
-                connection.execute(begin.encode())
-                result = work(_Session(connection))
-                committing = True
-                connection.commit()
-                return result
-            except psycopg.Error as error:
-                lost = connection.closed
-                failure = Outage("the connection to PostgreSQL was lost") if lost else _translate(error)
-            finally:
-                self._give_back(connection)
-            # Once COMMIT is sent, the write may have happened.
-            if not lost or (committing and begin != _READ) or time.monotonic() > deadline:
+    def _transact(self, begin: str, work: Callable[[Session], T], urgent: bool = False) -> T:
+        for _ in range(3):  # after a restart or a failover, the pooled connections are dead
+            with self._pool.lend(urgent) as link:
+                committing = False
+                try:
+                    link.command(begin)
+                    result = work(link)
+                    committing = True
+                    link.command("COMMIT")
+                    return result
+                except psycopg.Error as error:
+                    failure, lost = _translate(error, begin), link.is_lost
+                if link.was_cut:
+                    raise Stalled(f"PostgreSQL gave no answer within {SILENCE_SECONDS:g} seconds")
+            if not lost:
+                raise failure
+            if committing and begin != _READ:  # the write may have happened
                 break
-        raise failure
+        raise Outage("the connection to PostgreSQL was lost")
 
-    def _borrow(self) -> Connection:
-        try:
-            return self._pool.getconn()
-        except PoolClosed:
-            failure = Outage("the store is closed")
-        except PoolTimeout:
-            failure = Outage(f"PostgreSQL gave no connection within {WAIT_SECONDS:g} seconds")
-        raise failure
-
-    def _give_back(self, connection: Connection) -> None:
-        if not connection.closed and connection.info.transaction_status != TransactionStatus.IDLE:
-            with suppress(psycopg.Error):
-                connection.rollback()
-        self._pool.putconn(connection)
-
-    def is_current(self, key: int, revision: int) -> bool:
+    def is_current(self, key: int, revision: int, trail: bytes) -> bool:
         return False
 
-    def changed(self, key: int, revision: int | None) -> None:
+    def reached(self, key: int, revision: int | None) -> None:
+        pass
+
+    def removing(self, session: Session, key: int) -> None:
+        """That is left to the server's VACUUM."""
+
+    def empty_log(self) -> None:
         pass
 
     def close(self) -> None:
-        self._pool.close(timeout=2 * WAIT_SECONDS)
+        self._pool.close()
 
 
-def _set_up(url: str, read_only: bool) -> dict[str, Any]:
-    """Connects once without the pool, which would log a malformed URL and hide why it cannot connect."""
-    try:
-        options: dict[str, Any] = {**_DEFAULTS, **conninfo_to_dict(url)}
-        options.update(autocommit=True, prepare_threshold=None, client_encoding="utf8")
-        with psycopg.connect(**options) as connection:
-            connection.execute(b"BEGIN ISOLATION LEVEL READ COMMITTED")
-            _check_tables(_Session(connection), read_only)
-        return options
-    except (psycopg.Error, ValueError) as error:
-        if isinstance(error, psycopg.Error) and error.sqlstate:
-            reason = type(error).__name__
-        elif isinstance(error, psycopg.OperationalError):
-            reason = next(
-                (said for sign, said in _REASONS.items() if sign in str(error)), "it cannot be reached"
-            )
-        else:
-            reason = "the URL is malformed"
-    raise StoreError(f"cannot open the PostgreSQL store: {reason}")
-
-
-def _check_tables(session: Session, read_only: bool) -> None:
+def _version(read_only: bool, session: Session) -> int:
+    """0 where there is no store yet."""
     # Not to_regclass, whose cache would miss what another process created while this one waited.
     exists = "SELECT 1 FROM pg_tables WHERE tablename = 'ebbtide_format'"
-    exists += " AND schemaname = ANY (current_schemas(false))"
-    if not session.fetch(exists):
+    if not session.fetch(f"{exists} AND schemaname = ANY (current_schemas(false))"):
         if read_only:
             raise StoreError("the database holds no ebbtide store")
-        session.run("SELECT pg_advisory_xact_lock(?)", [_SET_UP_LOCK])
-        if not session.fetch(exists):
-            for statement in (*schema.statements(**_TYPES), *postgres_words.SCHEMA):
-                session.run(statement)
-            session.run("CREATE TABLE ebbtide_format (version INTEGER NOT NULL)")
-            session.run("INSERT INTO ebbtide_format VALUES (?)", [schema.VERSION])
-    schema.check_version(session.fetch("SELECT coalesce(max(version), 0) FROM ebbtide_format")[0][0])
+        return 0
+    version: int = session.fetch("SELECT coalesce(max(version), 0) FROM ebbtide_format")[0][0]
+    schema.check_version(version, read_only)
+    return version
 
 
-def _translate(error: psycopg.Error) -> StoreError:
-    kind = Outage if isinstance(error, psycopg.errors.LockNotAvailable) else StoreError
-    return kind(f"the PostgreSQL store failed: {type(error).__name__} (SQLSTATE {error.sqlstate})")
+def _set_up(read_only: bool, session: Session) -> None:
+    if _version(read_only, session) == schema.VERSION:
+        return
+    deadline = time.monotonic() + _SET_UP_SECONDS
+    while not session.fetch("SELECT pg_try_advisory_xact_lock(?)", [_SET_UP_LOCK])[0][0]:
+        if time.monotonic() > deadline:
+            raise StoreError("another worker is still setting it up")
+        time.sleep(0.02)
+    version = _version(read_only, session)  # another worker may have come first
+    if not version:
+        schema.create_tables(session, _TYPES)
+        for statement in postgres_words.SCHEMA:
+            session.run(statement)
+        session.run("CREATE TABLE ebbtide_format (version INTEGER NOT NULL)")
+        session.run("INSERT INTO ebbtide_format VALUES (?)", [schema.VERSION])
+    elif version < schema.VERSION:
+        session.run("LOCK TABLE ebbtide_conversations")  # against older workers that are still running
+        migrations.from_version_1(session, _TYPES)
+        session.run("UPDATE ebbtide_format SET version = ?", [schema.VERSION])
+
+
+def _translate(error: psycopg.Error, begin: str) -> StoreError:
+    if isinstance(error, psycopg.errors.LockNotAvailable | psycopg.errors.DeadlockDetected):
+        return (Locked if begin == _WRITE else Stalled)("the store is locked by another connection to it")
+    return StoreError(f"the PostgreSQL store failed: {type(error).__name__} (SQLSTATE {error.sqlstate})")

@@ -20,14 +20,11 @@ class SqlReading:
         self._lengths: dict[int, int] = {}
 
     def head(self, name: str) -> Head | None:
-        found = self.session.fetch(
-            "SELECT key, format, revision, base_revision, length FROM ebbtide_conversations WHERE digest = ?",
-            [digest(name)],
-        )
-        if not found:
-            return None
-        key, format, revision, base_revision, self._lengths[key] = found[0]
-        return Head(key, format, revision, base_revision)
+        sql = "SELECT length, key, format, revision, base_revision, settings_hash, trail FROM ebbtide_heads"
+        for length, key, *fields in self.session.fetch(f"{sql} WHERE digest = ?", [digest(name)]):
+            self._lengths[key] = length
+            return Head(key, *fields)
+        return None
 
     def document(self, key: int, name: Literal["base", "settings"]) -> bytes | None:
         sql = "SELECT body FROM ebbtide_documents WHERE id = ?"
@@ -40,7 +37,7 @@ class SqlReading:
 
     def length(self, key: int) -> int:
         if key not in self._lengths:
-            found = self.session.fetch("SELECT length FROM ebbtide_conversations WHERE key = ?", [key])
+            found = self.session.fetch("SELECT length FROM ebbtide_heads WHERE key = ?", [key])
             self._lengths[key] = found[0][0] if found else 0
         return self._lengths[key]
 

@@ -1,5 +1,6 @@
 """SQLite: one connection that writes, one for each reader at work, and one for the event loop."""
 
+import logging
 import os
 import random
 import sqlite3
@@ -8,27 +9,26 @@ import time
 from binascii import unhexlify
 from collections.abc import Callable
 from contextlib import closing, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from ebbtide_actors.errors import StoreError
+from ebbtide_actors.errors import Outage, Stalled, StoreError
+from ebbtide_actors.logs import log
 
-from . import schema
-from .database import WAIT_SECONDS, Outage, Session, T, Values, WordIndex
-from .sqlite_words import SqliteWords
+from . import migrations, schema, sqlite_erasure
+from .database import WAIT_SECONDS, Session, T, Values, WordIndex
+from .sqlite_words import SHARDS, SqliteWords
 
 APPLICATION_ID = int.from_bytes(b"ebbt")
 _TYPES = {
-    "serial": "INTEGER PRIMARY KEY AUTOINCREMENT",
     "int": "INTEGER",
     "bytes": "BLOB",
     "unclustered_key": "NOT NULL UNIQUE",
     "clustered": " WITHOUT ROWID",
 }
 _PARSERS: dict[str, Callable[[bytes], Any]] = {"i": int, "b": unhexlify, "j": bytes}
-_REWRITTEN_AT_ONCE, _REWRITTEN_ON_CLOSE = 8 << 20, 128 << 20  # bytes
-_SCRUB_WAIT_MS = 100
+_LOG_WAIT_MS = 100
 # Closing a descriptor drops all of this process's locks on the file, so none may be taken meanwhile.
 _CREATING = threading.Lock()
 
@@ -67,7 +67,7 @@ def _as_lines(kinds: str) -> str:
 class _Sqlite:
     words: WordIndex = SqliteWords()
     now = "((julianday('now') - 2440587.5) * 86400)"
-    for_update = ""
+    for_update = skip_locked = ""
     position = "instr({}, ?)"
 
     def __init__(self, writer: sqlite3.Connection | None) -> None:
@@ -75,18 +75,20 @@ class _Sqlite:
         self._writing = threading.Lock()
         self._locked_out = 0.0
 
-    def write(self, work: Callable[[Session], T]) -> T:
+    def write(self, work: Callable[[Session], T], urgent: bool = False) -> T:
         asked = time.monotonic()
         with self._writing:
             if self._writer is None:
                 raise Outage("the store is closed or read-only")
             if self._locked_out > asked + WAIT_SECONDS / 2:  # the thread ahead has done the waiting
-                raise Outage("the SQLite store failed: database is locked")
-            try:
-                return _transact(self._writer, "BEGIN IMMEDIATE", work)
-            except Outage:
-                self._locked_out = time.monotonic()
-                raise
+                raise Stalled("the SQLite store failed: database is locked")
+            while True:  # an announcement has an end
+                try:
+                    return _transact(self._writer, "BEGIN IMMEDIATE", work)
+                except Stalled:
+                    if not sqlite_erasure.is_announced(_Session(self._writer), self.now):
+                        self._locked_out = time.monotonic()
+                        raise
 
     def close(self) -> None:
         with self._writing:
@@ -99,17 +101,25 @@ class SqliteMemory(_Sqlite):
     def __init__(self) -> None:
         super().__init__(_connect(":memory:"))
         self._revisions: dict[int, int] = {}
-        self.write(_create_tables)
+        self.write(_set_up)
 
     def read(self, work: Callable[[Session], T]) -> T:
         return self.write(work)
 
-    def is_current(self, key: int, revision: int) -> bool:
+    def is_current(self, key: int, revision: int, trail: bytes) -> bool:
         return self._revisions.get(key) == revision
 
-    def changed(self, key: int, revision: int | None) -> None:
-        # Keys are never reused, so a deletion can outrank a write that reports late.
-        self._revisions[key] = 1 << 62 if revision is None else max(revision, self._revisions.get(key, 0))
+    def reached(self, key: int, revision: int | None) -> None:
+        if revision is None:
+            self._revisions.pop(key, None)
+        else:
+            self._revisions[key] = revision
+
+    def removing(self, session: Session, key: int) -> None:
+        pass
+
+    def empty_log(self) -> None:
+        pass
 
     def close(self) -> None:
         super().close()
@@ -123,12 +133,11 @@ class SqliteFile(_Sqlite):
         self._prober: sqlite3.Connection | None = None
         self._lending, self._probing = threading.Lock(), threading.Lock()
         self._closed, self._read_only = False, read_only
-        self._has_traces = False
         try:
             self._path = Path(os.path.realpath(path))
             self._open()
         except BaseException as error:
-            self.close()
+            super().close()
             if isinstance(error, OSError | ValueError | sqlite3.Error | StoreError):
                 reason = getattr(error, "strerror", None) or error
                 raise StoreError(f"cannot open the store at {path}: {reason}") from None
@@ -141,17 +150,21 @@ class SqliteFile(_Sqlite):
             with _CREATING, suppress(FileExistsError):
                 os.close(os.open(self._path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
         with closing(self._reader(careful=True)) as connection:
-            is_new = _patiently(lambda: _transact(connection, "BEGIN", _is_new))
-        if is_new and self._read_only:
+            version = _patiently(lambda: _transact(connection, "BEGIN", partial(_version, self._read_only)))
+        if not version and self._read_only:
             raise StoreError("the file is empty")
         if not self._read_only:
-            if is_new:
+            if not version:
                 with suppress(PermissionError):
                     self._path.chmod(0o600)  # SQLite gives -wal and -shm the same mode
             writer = self._writer = _connect(f"{self._path.as_uri()}?mode=rw")
             _patiently(lambda: _configure(writer))
-            if is_new:
-                self.write(_create_tables)
+            if not version:
+                self.write(_set_up)
+            elif version < schema.VERSION:
+                with sqlite_erasure.announced(self, _Session(writer)):
+                    self.write(_set_up)
+                self._erase()
         self._prober = self._reader(wait=0)
 
     def _reader(self, wait: float = WAIT_SECONDS, careful: bool = False) -> sqlite3.Connection:
@@ -183,58 +196,55 @@ class SqliteFile(_Sqlite):
                 else:
                     self._idle.append(connection)
 
-    def is_current(self, key: int, revision: int) -> bool:
-        if not self._probing.acquire(blocking=False):
+    def is_current(self, key: int, revision: int, trail: bytes) -> bool:
+        if not self._prober or not self._probing.acquire(blocking=False):
             return False
         try:
-            sql = "SELECT revision FROM ebbtide_conversations WHERE key = ?"
-            return self._prober is not None and self._prober.execute(sql, (key,)).fetchall() == [(revision,)]
+            sql = "SELECT revision, trail FROM ebbtide_heads WHERE key = ?"
+            return self._prober.execute(sql, (key,)).fetchall() == [(revision, trail)]
         except sqlite3.Error:
             return False
         finally:
             self._probing.release()
 
-    def changed(self, key: int, revision: int | None) -> None:
-        if revision is None:
-            self._scrub(_REWRITTEN_AT_ONCE)
+    def reached(self, key: int, revision: int | None) -> None:
+        pass
 
-    def _scrub(self, largest: int) -> None:
-        """Finishes a deletion.
+    def removing(self, session: Session, key: int) -> None:
+        sqlite_erasure.note_removal(session, key)
 
-        secure_delete zeroes a row, but not the copy that moving it between pages now and then leaves in a
-        page's unused space. Only VACUUM does, and it holds the write lock while it rewrites the whole file.
-        """
+    def empty_log(self) -> None:
+        """Waiting out a long reader would hold up every other write."""
         with self._writing, suppress(sqlite3.Error):
             if writer := self._writer:
-                self._has_traces = True
-                size = "SELECT (page_count - freelist_count) * page_size"
-                size += " FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
-                if writer.execute(size).fetchall()[0][0] <= largest:
-                    writer.execute("VACUUM")
-                    self._has_traces = False
-                # The log holds the old pages. Waiting out a long reader would hold up every other write.
-                writer.execute(f"PRAGMA busy_timeout = {_SCRUB_WAIT_MS}").fetchall()
+                [(before,)] = writer.execute("PRAGMA busy_timeout").fetchall()
+                writer.execute(f"PRAGMA busy_timeout = {_LOG_WAIT_MS}").fetchall()
                 try:
-                    self._has_traces |= bool(
-                        writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]
-                    )
+                    writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
                 finally:
-                    writer.execute(f"PRAGMA busy_timeout = {int(WAIT_SECONDS * 1000)}").fetchall()
+                    writer.execute(f"PRAGMA busy_timeout = {before}").fetchall()
+
+    def _erase(self) -> None:
+        """If it fails, the removals stay noted, and the next runtime to close tries again."""
+        try:
+            if self._writer:
+                sqlite_erasure.erase(self, _Session(self._writer))
+        except (sqlite3.Error, StoreError) as error:
+            log(logging.WARNING, "removed text may still be in the store's file", reason=str(error))
 
     def close(self) -> None:
         with self._lending, self._probing:
             for connection in filter(None, [*self._idle, self._prober]):
                 connection.close()
             self._closed, self._idle, self._prober = True, [], None
-        if self._has_traces:
-            self._scrub(_REWRITTEN_ON_CLOSE)
+        self._erase()
         super().close()
 
 
 def _connect(uri: str, wait: float = WAIT_SECONDS) -> sqlite3.Connection:
     if sqlite3.sqlite_version_info < (3, 35):
         raise StoreError(f"ebbtide needs SQLite 3.35 or later, and Python has {sqlite3.sqlite_version}")
-    return sqlite3.connect(uri, wait, isolation_level=None, check_same_thread=False, uri=True)
+    return sqlite3.connect(uri, timeout=wait, isolation_level=None, check_same_thread=False, uri=True)
 
 
 def _configure(writer: sqlite3.Connection) -> None:
@@ -261,25 +271,32 @@ def _patiently(step: Callable[[], T]) -> T:
         time.sleep(random.uniform(0.002, 0.02))
 
 
-def _is_new(session: Session) -> bool:
+def _version(read_only: bool, session: Session) -> int:
+    """0 for an empty file."""
     [(application, version, tables)] = session.fetch(
         "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) "
         "FROM pragma_application_id, pragma_user_version"
     )
     if not (application or version or tables):
-        return True
+        return 0
     if application != APPLICATION_ID:
         raise StoreError("it is another program's database")
-    schema.check_version(version)
-    return False
+    schema.check_version(version, read_only)
+    return int(version)
 
 
-def _create_tables(session: Session) -> None:
-    if _is_new(session):  # another process may have come first
-        for statement in schema.statements(**_TYPES):
-            session.run(statement)
-        session.run(f"PRAGMA application_id = {APPLICATION_ID}")
-        session.run(f"PRAGMA user_version = {schema.VERSION}")
+def _set_up(session: Session) -> None:
+    version = _version(False, session)
+    if version == schema.VERSION:  # another process came first
+        return
+    session.run(sqlite_erasure.SCHEMA)
+    if version:
+        migrations.from_version_1(session, _TYPES)
+        sqlite_erasure.note_removal(session, *range(SHARDS))  # credentials, and what rewinds left behind
+    else:
+        schema.create_tables(session, _TYPES)
+    session.run(f"PRAGMA application_id = {APPLICATION_ID}")
+    session.run(f"PRAGMA user_version = {schema.VERSION}")
 
 
 def _transact(connection: sqlite3.Connection, begin: str, work: Callable[[Session], T]) -> T:
@@ -302,4 +319,4 @@ def _translate(error: sqlite3.Error) -> StoreError:
     if code is None:  # from Python's side, which may quote a value
         return StoreError(f"the SQLite store failed ({type(error).__name__})")
     locked = code & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
-    return (Outage if locked else StoreError)(f"the SQLite store failed: {error}")
+    return (Stalled if locked else StoreError)(f"the SQLite store failed: {error}")

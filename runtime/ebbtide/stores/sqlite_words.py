@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from . import words
 from .database import END, Session, ident, insert, span, values_of
 
-_SHARDS = 64
+SHARDS = 64
 _AS_IT_IS = 64_000  # characters; a longer text is cut down to its distinct words before the lock is taken
 _MOST_REMOVED = 4_000_000  # characters; past that it is quicker to start the table again
 
@@ -34,12 +34,12 @@ class SqliteWords:
                 return
         # The conversations that share the table are indexed again when they are next searched.
         session.run(f"INSERT INTO {table} ({table}) VALUES ('delete-all')")
-        shard = f"key % {_SHARDS} = {key % _SHARDS}"
+        shard = f"key % {SHARDS} = {shard_of(key)}"
         session.run(
-            "DELETE FROM ebbtide_indexed WHERE id IN (SELECT id FROM ebbtide_conversations "
+            "DELETE FROM ebbtide_indexed WHERE id IN (SELECT id FROM ebbtide_heads "
             f"CROSS JOIN ebbtide_indexed ON id >= key << 32 AND id < (key + 1) << 32 WHERE {shard})"
         )
-        session.run(f"UPDATE ebbtide_conversations SET indexed = 0 WHERE {shard}")
+        session.run(f"UPDATE ebbtide_heads SET indexed = 0 WHERE {shard}")
 
     def purge(self, session: Session, key: int) -> None:
         if _exists(session, key):
@@ -59,8 +59,12 @@ class SqliteWords:
         return [[int(index) for index in indices.split(b",") if index] for _, indices in found]
 
 
+def shard_of(key: int) -> int:
+    return key % SHARDS
+
+
 def _table(key: int) -> str:
-    return f"ebbtide_words_{key % _SHARDS}"
+    return f"ebbtide_words_{shard_of(key)}"
 
 
 def _exists(session: Session, key: int) -> bool:

@@ -1,46 +1,65 @@
 """The store, in SQL that SQLite and PostgreSQL share."""
 
+import secrets
 from collections.abc import Callable, Sequence
 
-from ebbtide_actors.errors import Conflict
-from ebbtide_actors.ports import Commit, Lease, Outcome, Row
+from ebbtide_actors.errors import Conflict, StoreError
+from ebbtide_actors.ports import Commit, Lease, Outcome, Row, hash_settings
 
 from .commits import Committer, truncate
-from .database import END, Database, Session, T, TextOf, digest, ident, insert, marks, span, to_bytes
+from .database import END, Database, Session, T, TextOf, digest, ident, insert, span, to_bytes
 from .index import Index
 from .lookup import Matches, holders, lengths, matches
 from .reading import SqlReading
 from .schema import DOCUMENTS
 
 _MOST_FOUND = 50
+_FORK_PAGE = 1_000  # messages in one statement, which must not take long
+_KEYS, _KEY_TRIES = (1 << 31) - 1, 20
 
 
 class SqlStore:
     """Thread-safe. Every method but `is_current` blocks, and raises `StoreError` if the database fails."""
 
-    def __init__(self, database: Database, text_of: TextOf, read_only: bool) -> None:
+    def __init__(
+        self, database: Database, text_of: TextOf, read_only: bool, clock: Callable[[], float]
+    ) -> None:
         self.read_only = read_only
-        self._database = database
+        self._database, self._clock = database, clock
         self._index = Index(database, text_of)
-        self._committer = Committer(database, self._index)
+        self._committer = Committer(database, self._index, clock)
 
     def close(self) -> None:
         self._database.close()
 
-    def is_current(self, key: int, revision: int) -> bool:
-        return self._database.is_current(key, revision)
+    def is_current(self, key: int, revision: int, trail: bytes = b"") -> bool:
+        return self._database.is_current(key, revision, trail)
 
     def read(self, look: Callable[[SqlReading], T]) -> T:
         return self._database.read(lambda session: look(SqlReading(session)))
 
     def names(self) -> list[str]:
-        found = self._database.read(lambda s: s.fetch_many("b", "SELECT name FROM ebbtide_conversations"))
+        found = self._database.read(lambda s: s.fetch_many("b", "SELECT name FROM ebbtide_heads"))
         return sorted(name.decode("utf-8", "surrogatepass") for (name,) in found)
 
     def create(self, name: str, format: str, settings: bytes) -> None:
-        key = self._database.write(lambda session: _create(session, name, format, 0, settings=settings))
-        if key is not None:
-            self._database.changed(key, 0)
+        self._database.write(lambda session: self._create(session, name, format, 0, 0, settings=settings))
+
+    def _create(
+        self, session: Session, name: str, format: str, revision: int, length: int, **documents: bytes
+    ) -> int | None:
+        """The new key, or None if the name is taken."""
+        now, hashed = float(self._clock()), hash_settings(documents["settings"])
+        head = digest(name), format, revision, revision, length, 0, 0, now, now, b"", hashed, to_bytes(name)
+        for key in (secrets.randbelow(_KEYS) + 1 for _ in range(_KEY_TRIES)):
+            if insert(session, "ebbtide_heads", [(key, *head)], "ON CONFLICT DO NOTHING"):
+                rows = [(ident(key, DOCUMENTS[kind]), body) for kind, body in documents.items()]
+                insert(session, "ebbtide_documents", rows)
+                self._database.reached(key, revision)
+                return key
+            if SqlReading(session).head(name):
+                return None
+        raise StoreError("the store has no room for another conversation")
 
     def commit(self, commits: Sequence[Commit]) -> list[Outcome]:
         return self._committer.commit(commits)
@@ -50,47 +69,52 @@ class SqlStore:
     ) -> None:
         """Starts `new_name` at `revision`, with the first `length` messages that the source had then."""
 
-        def work(session: Session) -> int:
-            sql = "SELECT format FROM ebbtide_conversations WHERE key = ? AND truncated_at <= ?"
+        def work(session: Session) -> None:
+            sql = "SELECT format FROM ebbtide_heads WHERE key = ? AND truncated_at <= ?"
             source = session.fetch(f"{sql} {self._database.for_update}", [source_key, revision])
             if not source or SqlReading(session).length(source_key) < length:
                 raise Conflict("the conversation was rewound or deleted while it was being forked")
-            key = _create(session, new_name, source[0][0], revision, base=base, settings=settings)
+            key = self._create(
+                session, new_name, source[0][0], revision, length, base=base, settings=settings
+            )
             if key is None:
                 raise Conflict("a conversation with the new id exists already")
-            session.run("UPDATE ebbtide_conversations SET length = ? WHERE key = ?", [length, key])
-            session.run(
-                "INSERT INTO ebbtide_messages SELECT id + ?, revision, size, stamp, blob_paths, body "
-                "FROM ebbtide_messages WHERE id >= ? AND id < ?",
-                [ident(key, 0) - ident(source_key, 0), *span(source_key, 0, length)],
-            )
-            session.run(
-                "INSERT INTO ebbtide_blobs SELECT ?, digest, part, first_index, body "
-                "FROM ebbtide_blobs WHERE key = ? AND first_index < ?",
-                [key, source_key, length],
-            )
-            return key
+            for start in range(0, length, _FORK_PAGE):
+                stop = min(start + _FORK_PAGE, length)
+                session.run(
+                    "INSERT INTO ebbtide_messages SELECT id + ?, revision, size, stamp, blob_paths, body "
+                    "FROM ebbtide_messages WHERE id >= ? AND id < ?",
+                    [ident(key, 0) - ident(source_key, 0), *span(source_key, start, stop)],
+                )
+                session.run(
+                    "INSERT INTO ebbtide_blobs SELECT ?, digest, part, first_index, body "
+                    "FROM ebbtide_blobs WHERE key = ? AND first_index >= ? AND first_index < ?",
+                    [key, source_key, start, stop],
+                )
 
-        self._database.changed(self._database.write(work), revision)
+        self._database.write(work)
 
     def delete(self, name: str) -> None:
         """Does nothing if there is no such conversation. A lease that is held stays with its holder."""
         database = self._database
 
-        def work(session: Session) -> list[int]:
-            sql = f"SELECT key FROM ebbtide_conversations WHERE digest = ? {database.for_update}"
-            keys = [key for (key,) in session.fetch(sql, [digest(name)])]
-            for key in keys:
-                truncate(session, self._index, key, 0)
+        def work(session: Session) -> bool:
+            sql = f"SELECT key FROM ebbtide_heads WHERE digest = ? {database.for_update}"
+            for (key,) in session.fetch(sql, [digest(name)]):
+                truncate(session, database, self._index, key, 0)
                 database.words.purge(session, key)
                 for table in ("ebbtide_journal", "ebbtide_documents"):
                     session.run(f"DELETE FROM {table} WHERE id >= ? AND id < ?", span(key))
-                session.run("DELETE FROM ebbtide_conversations WHERE key = ?", [key])
-                session.run(f"DELETE FROM ebbtide_leases WHERE expires <= {database.now}")
-            return keys
+                for table in ("ebbtide_metadata", "ebbtide_heads"):
+                    session.run(f"DELETE FROM {table} WHERE key = ?", [key])
+                expired = f"SELECT digest FROM ebbtide_leases WHERE expires <= {database.now}"
+                session.run(f"DELETE FROM ebbtide_leases WHERE digest IN ({expired} {database.skip_locked})")
+                database.reached(key, None)
+                return True
+            return False
 
-        for key in database.write(work):
-            database.changed(key, None)
+        if database.write(work):
+            database.empty_log()
 
     def acquire(self, lease: Lease, seconds: float) -> bool:
         now = self._database.now
@@ -102,7 +126,7 @@ class SqlStore:
         return self._database.write(lambda session: session.run(sql, [*_lease(lease), float(seconds)])) == 1
 
     def renew(self, leases: Sequence[Lease], seconds: float) -> None:
-        held = sorted(map(_lease, leases))
+        held = list(map(_lease, leases))
 
         def work(session: Session) -> None:
             for start in range(0, len(held), 256):
@@ -110,12 +134,11 @@ class SqlStore:
                 mine = " OR ".join(["digest = ? AND holder = ?"] * len(page))
                 session.run(
                     f"UPDATE ebbtide_leases SET expires = {self._database.now} + ? WHERE digest IN "
-                    f"(SELECT digest FROM ebbtide_leases WHERE {mine} "
-                    f"ORDER BY digest {self._database.for_update})",
+                    f"(SELECT digest FROM ebbtide_leases WHERE {mine} {self._database.skip_locked})",
                     [float(seconds), *(value for pair in page for value in pair)],
                 )
 
-        self._database.write(work)
+        self._database.write(work, urgent=True)
 
     def release(self, lease: Lease) -> None:
         sql = "DELETE FROM ebbtide_leases WHERE digest = ? AND holder = ?"
@@ -144,23 +167,6 @@ class SqlStore:
     def lengths(self, key: int, indices: Sequence[int]) -> dict[int, int]:
         """The characters of searchable text in each of these messages."""
         return self._database.read(lambda session: lengths(session, key, indices))
-
-
-def _create(session: Session, name: str, format: str, revision: int, **documents: bytes) -> int | None:
-    created = session.fetch(
-        "INSERT INTO ebbtide_conversations (digest, format, revision, base_revision, name) "
-        f"VALUES {marks(5)} ON CONFLICT DO NOTHING RETURNING key",
-        [digest(name), format, revision, revision, to_bytes(name)],
-    )
-    if not created:
-        return None
-    key: int = created[0][0]
-    insert(
-        session,
-        "ebbtide_documents",
-        [(ident(key, DOCUMENTS[kind]), body) for kind, body in documents.items()],
-    )
-    return key
 
 
 def _lease(lease: Lease) -> tuple[bytes, bytes]:

@@ -10,7 +10,7 @@ _WORD = re.compile(r"[^\W_]+")
 _GAP = re.compile(r"[\W_]")
 _ACCENTS = re.compile("[\u0300-\u036f]")
 _SLICE = 32_000  # characters for one call, which holds the GIL
-_LONGEST = 80
+_LONGEST, _MOST = 80, 100_000  # characters in a word, and words of one text
 
 
 def split(text: str) -> list[str]:
@@ -26,11 +26,9 @@ def distinct(text: str) -> list[str]:
     found: dict[str, None] = {}
     for piece in slices(text):
         found.update(dict.fromkeys(split(piece)))
-    return [word for word in found if is_indexed(word)]
-
-
-def is_indexed(word: str) -> bool:
-    return len(word) <= _LONGEST
+    kept = [word for word in found if len(word) <= _LONGEST]
+    # Adding them holds the write lock. Those with digits give way, since a scan finds identifiers anyway.
+    return kept if len(kept) <= _MOST else sorted(kept, key=str.isalpha, reverse=True)[:_MOST]
 
 
 def slices(text: str) -> Iterator[str]:
