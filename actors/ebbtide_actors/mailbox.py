@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from typing import Any, Generic, TypeVar
 
 import anyio
+import anyio.lowlevel
 from anyio.abc import TaskGroup
 from msgspec import Struct
 
@@ -71,6 +72,7 @@ class Actor(ABC, Generic[M]):
     def __init__(self) -> None:
         self._send, self._receive = anyio.create_memory_object_stream[M | _Flush](math.inf)
         self._queued = 0
+        self._wake: anyio.Event | None = None
         self._closed = False
 
     @abstractmethod
@@ -87,6 +89,8 @@ class Actor(ABC, Generic[M]):
         else:
             self._queued += 1
             self._send.send_nowait(message)
+            if self._wake:
+                self._wake.set()
 
     async def flush(self) -> None:
         """Returns once all earlier messages are handled."""
@@ -97,7 +101,12 @@ class Actor(ABC, Generic[M]):
     async def run(self) -> None:
         try:
             while True:
-                self._supervise(await self._receive.receive())
+                if self._queued:
+                    await anyio.lowlevel.checkpoint()
+                else:  # not `receive`, which would spend a turn of the loop before it starts to wait
+                    self._wake = anyio.Event()
+                    await self._wake.wait()
+                    self._wake = None
                 for _ in range(min(_BURST, self._queued)):
                     self._supervise(self._receive.receive_nowait())
         finally:

@@ -7,8 +7,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
+from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
 import anyio
@@ -39,7 +40,10 @@ class Backoff:
 class Threads:
     def __init__(self, name: str, size: int) -> None:
         self.size = size
-        self._pool = ThreadPoolExecutor(size, f"ebbtide-{name}")
+        self._name = f"ebbtide-{name}"
+        self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._closed = False
         self._stall: Stalled | None = None
         loop: Any = anyio.lowlevel.current_token().native_token
         self.on_loop: Callable[..., object] = (
@@ -47,10 +51,19 @@ class Threads:
         )
 
     def submit(self, job: Callable[[], object]) -> None:
-        try:
-            self._pool.submit(job)
-        except RuntimeError:
-            raise Error("the runtime is closed") from None
+        """From the loop only. An executor's futures and locks would add a tenth to each write."""
+        if self._closed:
+            raise Error("the runtime is closed")
+        self._jobs.put(job)
+        if len(self._threads) < self.size:
+            self._threads.append(threading.Thread(target=self._serve, name=self._name, daemon=True))
+            self._threads[-1].start()
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            with suppress(RuntimeError):  # its loop has gone, so nobody is waiting
+                job()
+            del job  # or an idle thread would keep its last conversation in memory
 
     def start(self, job: Callable[[], T], done: Callable[[T | Exception], None]) -> None:
         """Calls `done` on the loop with the job's value or exception."""
@@ -80,8 +93,14 @@ class Threads:
                     raise
             await anyio.sleep(pause)
 
+    def close(self) -> None:
+        self._closed = True
+        for _ in self._threads:
+            self._jobs.put(None)
+
     def join(self) -> None:
-        self._pool.shutdown()
+        for thread in self._threads:
+            thread.join()
 
 
 class Batches(Generic[T, R]):
@@ -143,6 +162,8 @@ class Workers:
     async def aclose(self, last: Callable[[], None]) -> None:
         """Finishes the jobs already started, then `last`, and joins the threads even if it is cancelled."""
         closed: Promise[None] = Promise()
+        for threads in vars(self).values():
+            threads.close()
 
         def close() -> None:
             for threads in vars(self).values():

@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from random import Random
 from typing import Any
 
 import anyio
@@ -97,7 +98,8 @@ class Transcript(Actor[Command | Evict | _Resume]):
         self._store, self._workers = store, workers
         self._publish, self._changed, self._forget, self._outdate = publish, changed, forget, outdate
         self._commits = Batches[Commit, Outcome](workers.writer, store.commit, 48)
-        self._counts = Batches[Callable[[], None], Any](workers.counter, _count_all, 8)
+        self._counts = Batches[Callable[[], Snapshot], Snapshot | Exception](workers.counter, _count_all, 8)
+        self._chance = Random()  # its own, since applications seed the shared one
         self._slots: dict[str, _Slot] = {}
         self._weights = Shelf[str, None](memory, lambda name: self.tell(Evict(name)))
 
@@ -216,7 +218,7 @@ class Transcript(Actor[Command | Evict | _Resume]):
             key=snapshot.key,
             revision=revision,
             earlier_trail=head.trail,
-            trail=records.next_trail(head.trail),
+            trail=records.next_trail(head.trail, self._chance),
             rows=[codec.to_row(entry) for entry in change.entries],
             edits=codec.encode_edits(change.edits) if change.edits else None,
             base=Base(base.revision, partial(codec.encode_base, base, setup.tokenizer)) if base else None,
@@ -228,14 +230,19 @@ class Transcript(Actor[Command | Evict | _Resume]):
         slot.change = change
         uncounted = [entry for entry in change.entries if not hasattr(entry, "counts")]
         size = sum(entry.size // (4 if entry.stamp.sampled else 1) for entry in uncounted)
-        count = partial(records.count_entries, uncounted, setup.wire)
+
+        def count() -> Snapshot:
+            """The next snapshot, made while the disk is at work."""
+            records.count_entries(uncounted, setup.wire)
+            return change.rewrite or advance(snapshot, revision, change.entries, change.edits)
+
         done = self._resume(slot, partial(self._committed, commit))
         counted, committed = _both(done)
         # Alone, the loop would only wait for the disk; in company, its time is what is scarce.
         inline = size <= (_COUNT_INLINE if self._commits.is_busy else _COUNT_INLINE_ALONE)
         self._commits.add(commit, committed)
         has_files = any(entry.message.has_media for entry in uncounted)  # a small one may unpack to a lot
-        if has_files or size > _COUNT_APART:
+        if has_files or size > _COUNT_APART or len(change.entries) > _MANY_ENTRIES:
             self._workers.bulk.start(count, counted)
         elif inline:
             counted(attempt(count))
@@ -243,11 +250,10 @@ class Transcript(Actor[Command | Evict | _Resume]):
             self._counts.add(count, counted)
 
     def _committed(
-        self, commit: Commit, slot: _Slot, both: tuple[Exception | None, Outcome | Exception]
+        self, commit: Commit, slot: _Slot, both: tuple[Snapshot | Exception, Outcome | Exception]
     ) -> None:
-        loaded, change, (failure, outcome) = slot.loaded, slot.change, both
-        assert loaded
-        snapshot, advanced = loaded.snapshot, partial(self._advanced, commit)
+        assert slot.loaded
+        snapshot, (advanced, outcome) = slot.loaded.snapshot, both
         if isinstance(outcome, Exception):
             self._finish(slot, outcome)
         elif isinstance(outcome, range):
@@ -256,16 +262,8 @@ class Transcript(Actor[Command | Evict | _Resume]):
             self._finish(slot, Conflict("the lease has passed to another worker"))
         elif outcome == "stale":
             self._lost_race(slot)
-        elif failure:
-            self._finish(slot, failure)
-        elif change.rewrite:
-            advanced(slot, change.rewrite)
         else:
-            job = partial(advance, snapshot, commit.revision, change.entries, change.edits)
-            if len(change.entries) > _MANY_ENTRIES:
-                self._workers.bulk.start(job, self._resume(slot, advanced))
-            else:
-                advanced(slot, job())
+            self._advanced(commit, slot, advanced)
 
     def _lost_race(self, slot: _Slot) -> None:
         slot.losing_since = slot.losing_since or time.monotonic()
@@ -333,7 +331,7 @@ async def _after(seconds: float, wake: Callable[[None], None]) -> None:
     wake(None)
 
 
-def _count_all(jobs: list[Callable[[], None]]) -> list[Exception | None]:
+def _count_all(jobs: list[Callable[[], Snapshot]]) -> list[Snapshot | Exception]:
     return [attempt(job) for job in jobs]
 
 

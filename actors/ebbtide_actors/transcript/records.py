@@ -4,10 +4,10 @@ A conversation is its latest base (a snapshot whose entries are log indices), th
 written since. A base is written at each rewrite of the view, and now and then as the view grows.
 """
 
-import os
 import zlib
 from collections.abc import Sequence
 from itertools import groupby
+from random import Random
 
 import msgspec
 from msgspec import Struct, structs
@@ -28,8 +28,8 @@ class Loaded(Struct, frozen=True):
     continues: bool = False  # it is known to have grown from the state that the caller held
 
 
-def next_trail(trail: bytes) -> bytes:
-    return trail[-_MARK * (_TRAIL - 1) :] + os.urandom(_MARK)
+def next_trail(trail: bytes, chance: Random) -> bytes:
+    return trail[-_MARK * (_TRAIL - 1) :] + chance.randbytes(_MARK)
 
 
 def count_entries(entries: Sequence[Entry], wire: Wire) -> None:
