@@ -402,3 +402,15 @@ async def test_searches_index_a_large_result_once_and_hold_up_no_lease(store_url
             assert not found
     assert [[hit.index for hit in hits] for hits in found.values()] == [[index]] * 6
     assert round(sum(indexed) / len(large)) == 1
+
+
+async def test_a_reply_to_a_lost_request_is_refused(store):
+    async with ebbtide.Runtime(store.url) as runtime:
+        chat = await opened(runtime, "chat", "kept")
+        with store.losing_writes():
+            await chat.append(*said("lost question"))
+            request = await chat.request()
+        await chat.append(*said("other question"))
+        with pytest.raises(ebbtide.Conflict):
+            await chat.record(request, response("lost answer"))
+        assert await chat.history() == said("kept", "other question")

@@ -113,7 +113,7 @@ class Commit(Struct, frozen=True, kw_only=True):
 
     key: int
     revision: int
-    earlier_trail: bytes = b""  # see `Head.trail`
+    earlier_trail: bytes = b""
     trail: bytes = b""
     rows: Sequence[Row] = ()
     edits: bytes | None = None
@@ -134,8 +134,7 @@ class Head(Struct, frozen=True):
     revision: int
     base_revision: int
     settings_hash: bytes
-    # A random mark for each of the latest writes. After a restore, the same revision may be another state.
-    trail: bytes = b""
+    trail: bytes = b""  # see `transcript.trail`
 
 
 class Reading(Protocol):

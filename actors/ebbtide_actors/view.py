@@ -169,6 +169,7 @@ class Limit(Struct, frozen=True):
 class Snapshot(Struct, frozen=True, kw_only=True):
     key: int = 0  # the store's identity for this life of the conversation; 0 while it is not stored
     revision: int = 0  # counts writes
+    trail: bytes = b""  # their marks; see `transcript.trail`
     length: int = 0  # of the log
     epoch: int = 0  # counts rewinds
     generation: int = 0  # counts edits of the view other than growth

@@ -37,6 +37,7 @@ class Origin(Struct, frozen=True):
 
     conversation: str
     key: int
+    trail: bytes
     sent: Sent
     setup: Setup
 
@@ -125,7 +126,12 @@ async def assemble(host: Host, name: str, setup: Setup, stream: bool, context: s
             seconds,
         )
     )
-    return Request(payload, reading.expected, planned.cache, Origin(name, snapshot.key, planned.sent, setup))
+    return Request(
+        payload,
+        reading.expected,
+        planned.cache,
+        Origin(name, snapshot.key, snapshot.trail, planned.sent, setup),
+    )
 
 
 def _make_ready(setup: Setup, note: Shown | None, snapshot: Snapshot) -> Change | None:

@@ -17,6 +17,7 @@ from ebbtide_actors.reasoning import is_stale
 from ebbtide_actors.transcript import changes
 from ebbtide_actors.transcript.changes import Arrival, Change
 from ebbtide_actors.transcript.edits import Limited, Metered
+from ebbtide_actors.transcript.trail import grew_from
 from ebbtide_actors.usage import Meter, Report, Sent, Usage
 from ebbtide_actors.view import Snapshot
 
@@ -66,8 +67,9 @@ async def record(host: Host, name: str, watcher: Setup, request: Request, respon
     decided: list[tuple[Meter, Sequence[Entry]]] = []
 
     def decide(snapshot: Snapshot) -> Change | None:
-        if (snapshot.key, snapshot.epoch) != (origin.key, sent.epoch) or snapshot.length < sent.length:
-            raise Conflict("the conversation was rewound, cleared or deleted after this request was made")
+        lost = grew_from(snapshot.trail, origin.trail, snapshot.revision - sent.revision) is False
+        if (snapshot.key, snapshot.epoch) != (origin.key, sent.epoch) or lost:
+            raise Conflict("the conversation was rewound, deleted or restored after this request was made")
         if snapshot.replied > sent.revision:
             raise _Answered
         last = snapshot.meter.last_sent

@@ -23,7 +23,7 @@ from ..memory import Memory, Shelf
 from ..ports import Base, Commit, Outcome, Setup, Store, Wire
 from ..threads import Backoff, Batches, Workers, attempt
 from ..view import Snapshot
-from . import codec, records
+from . import codec, records, trail
 from .changes import Change
 from .edits import advance
 from .records import Loaded
@@ -218,7 +218,7 @@ class Transcript(Actor[Command | Evict | _Resume]):
             key=snapshot.key,
             revision=revision,
             earlier_trail=head.trail,
-            trail=records.next_trail(head.trail, self._chance),
+            trail=trail.extended(head.trail, self._chance),
             rows=[codec.to_row(entry) for entry in change.entries],
             edits=codec.encode_edits(change.edits) if change.edits else None,
             base=Base(base.revision, partial(codec.encode_base, base, setup.tokenizer)) if base else None,
@@ -284,11 +284,11 @@ class Transcript(Actor[Command | Evict | _Resume]):
             base_revision=commit.base.revision if commit.base else head.base_revision,
             settings_hash=slot.queue[0].setup.settings_hash if change.settings else head.settings_hash,
         )
-        self._hold(slot, Loaded(snapshot, head))
+        self._hold(slot, Loaded(structs.replace(snapshot, trail=commit.trail), head))
         for event in change.events:
             self._publish(event)
         indices = range(snapshot.length - len(change.entries), snapshot.length)
-        self._finish(slot, Written(snapshot, indices, changed=True))
+        self._finish(slot, Written(slot.loaded.snapshot, indices, changed=True))
 
     def _finish(self, slot: _Slot, outcome: Written | Exception) -> None:
         if isinstance(outcome, Locked):

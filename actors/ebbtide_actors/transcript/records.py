@@ -7,7 +7,6 @@ written since. A base is written at each rewrite of the view, and now and then a
 import zlib
 from collections.abc import Sequence
 from itertools import groupby
-from random import Random
 
 import msgspec
 from msgspec import Struct, structs
@@ -18,18 +17,13 @@ from ..ports import Head, Reading, Setup, Wire
 from ..view import Snapshot, pin_tokens, total_load
 from . import codec
 from .edits import Builder
-
-_MARK, _TRAIL = 4, 32  # bytes in a mark, and marks in a trail
+from .trail import grew_from
 
 
 class Loaded(Struct, frozen=True):
     snapshot: Snapshot
     head: Head
     continues: bool = False  # it is known to have grown from the state that the caller held
-
-
-def next_trail(trail: bytes, chance: Random) -> bytes:
-    return trail[-_MARK * (_TRAIL - 1) :] + chance.randbytes(_MARK)
 
 
 def count_entries(entries: Sequence[Entry], wire: Wire) -> None:
@@ -55,15 +49,15 @@ def load(reading: Reading, name: str, setup: Setup, known: Loaded | None) -> Loa
             snapshot = _replay(reading, snapshot, head.revision, setup.wire)
     except (msgspec.DecodeError, zlib.error, LookupError, ValueError) as error:
         raise StoreError(f"the stored conversation is damaged ({type(error).__name__})") from None
+    if snapshot.trail != head.trail:
+        snapshot = structs.replace(snapshot, trail=head.trail)
     return Loaded(snapshot, head, continues)
 
 
 def _grew_from(head: Head, earlier: Head) -> bool:
-    writes = head.revision - earlier.revision
-    if head.key != earlier.key or not 0 <= writes < _TRAIL:
-        return False
-    then = head.trail[: len(head.trail) - _MARK * writes]
-    return then[-_MARK:] == earlier.trail[-_MARK:]
+    return head.key == earlier.key and bool(
+        grew_from(head.trail, earlier.trail, head.revision - earlier.revision)
+    )
 
 
 def _load_base(reading: Reading, key: int, setup: Setup) -> Snapshot:

@@ -7,6 +7,7 @@ the store, and one rewrite when a runtime closes serves them all.
 
 import os
 import sqlite3
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -33,21 +34,24 @@ def erase(database: Database, writer: Session) -> None:
     removals = writer.fetch("SELECT shard, count FROM ebbtide_removals")
     if not removals:
         return
-    with announced(database, writer):
+    with announced(database, writer) as deadline:
         for shard, _ in removals:
             database.write(partial(database.words.purge, key=shard))
         writer.run("PRAGMA temp_store = FILE")  # the copy is as large as the store
         writer.run("VACUUM")
         writer.run("PRAGMA temp_store = MEMORY")
-        if writer.fetch("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
-            raise StoreError("another connection keeps a read open")
+        # It waits for readers by itself, but gives -1 at once while another worker is checkpointing.
+        while (outcome := writer.fetch("PRAGMA wal_checkpoint(TRUNCATE)")[0])[0]:
+            if outcome[1] != -1 or time.monotonic() > deadline:
+                raise StoreError("another connection keeps the write-ahead log in use")
+            time.sleep(0.01)
     # By count, since another worker may have removed more meanwhile.
     sql = "DELETE FROM ebbtide_removals WHERE shard = ? AND count = ?"
     database.write(lambda session: [session.run(sql, removal) for removal in removals])
 
 
 @contextmanager
-def announced(database: Database, writer: Session) -> Iterator[None]:
+def announced(database: Database, writer: Session) -> Iterator[float]:
     """Has other workers wait out a rewrite of the file, and keeps the leases that they cannot renew."""
     [(size,)] = writer.fetch("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size")
     now, seconds, name = database.now, WAIT_SECONDS + size / _SLOWEST, os.urandom(16)
@@ -66,7 +70,7 @@ def announced(database: Database, writer: Session) -> Iterator[None]:
 
     database.write(begin)
     try:
-        yield
+        yield time.monotonic() + seconds
     finally:
         database.write(end)
 
