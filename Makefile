@@ -5,13 +5,29 @@ BIN := $(VENV)/bin
 # A scratch PostgreSQL cluster for the length of the tests, where a server is installed.
 SCRATCH_POSTGRES := $(if $(wildcard /usr/lib/postgresql/*/bin/initdb),pg_virtualenv -t)
 
-.PHONY: demo test lint bench
+NEWEST := .venv-3.15
+
+.PHONY: demo test test-3.15 lint bench
 
 demo: $(VENV)/.core
 	$(BIN)/ebbtide demo
 
 test: $(VENV)/.test
 	$(SCRATCH_POSTGRES) $(BIN)/python -m pytest $(ARGS)
+
+# The tests on the newest Python, from conda-forge. The variable reaches the processes that they start, too.
+test-3.15:
+ifneq ($(wildcard $(NEWEST)/bin/python)$(shell command -v micromamba),)
+	test -x $(NEWEST)/bin/python || \
+		micromamba create --yes --quiet --prefix ./$(NEWEST) --override-channels --channel conda-forge python=3.15 pip
+	$(MAKE) VENV=$(NEWEST) $(NEWEST)/.test
+	PYTHONWARNINGS=error::DeprecationWarning,error::PendingDeprecationWarning \
+		$(SCRATCH_POSTGRES) $(NEWEST)/bin/python -m pytest $(ARGS)
+else ifeq ($(CI),true)
+	$(error micromamba is needed to install Python 3.15)
+else
+	@echo "Skipping the tests on Python 3.15: micromamba, which would install it, is missing."
+endif
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
