@@ -6,10 +6,10 @@ from typing import Any, Literal, Protocol, TypeVar
 
 from msgspec import Struct
 
-from .errors import StoreError
-from .message import Counts, Json, Message
-from .policy import Policy
-from .view import Snapshot
+from .model.errors import StoreError
+from .model.message import Counts, Json, Message
+from .model.policy import Policy
+from .model.view import Snapshot
 
 T = TypeVar("T")
 Counter = Callable[[str], int]

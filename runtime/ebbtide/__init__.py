@@ -1,9 +1,9 @@
 """ebbtide keeps an LLM conversation inside its context window."""
 
 from ebbtide_actors.cache_planner.rules import CachePlan
-from ebbtide_actors.compactor.evidence import Evidence
-from ebbtide_actors.compactor.plan import CompressionResult
-from ebbtide_actors.errors import (
+from ebbtide_actors.compactor.checkpoint.evidence import Evidence
+from ebbtide_actors.compactor.planning.plan import CompressionResult
+from ebbtide_actors.model.errors import (
     Conflict,
     Error,
     InvalidMessage,
@@ -12,7 +12,7 @@ from ebbtide_actors.errors import (
     UnknownHandle,
     WindowTooSmall,
 )
-from ebbtide_actors.events import (
+from ebbtide_actors.model.events import (
     BudgetLevelChanged,
     CacheMissed,
     CompactionApplied,
@@ -24,19 +24,19 @@ from ebbtide_actors.events import (
     RequestAssembled,
     UsageRecorded,
 )
-from ebbtide_actors.policy import Policy
+from ebbtide_actors.model.policy import Policy
+from ebbtide_actors.model.usage import Usage
 from ebbtide_actors.ports import SummaryJob
-from ebbtide_actors.usage import Usage
 
-from .assembler import Request
-from .conversation import Conversation
-from .manager import ContextManager, ContextState, ProgressiveCompressor
-from .recall_definitions import recall_tools
-from .recording import Reply, ToolCall
+from .assembler.request import Request
+from .conversation.handle import Conversation
+from .conversation.reply import Reply, ToolCall
+from .conversation.status import Status
+from .conversation.stream import Stream
+from .recall.search import Hit
+from .recall.tools import recall_tools
 from .runtime import Runtime
-from .search import Hit
-from .status import Status
-from .streaming import Stream
+from .standalone import ContextManager, ContextState, ProgressiveCompressor
 
 __all__ = [
     "BudgetLevelChanged",

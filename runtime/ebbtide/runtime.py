@@ -12,21 +12,21 @@ import anyio
 import msgspec
 from msgspec import structs
 
-from ebbtide_actors.errors import Error, StoreError
-from ebbtide_actors.events import Event
-from ebbtide_actors.policy import Policy
+from ebbtide_actors.kernel.threads import Workers
+from ebbtide_actors.model.errors import Error, StoreError
+from ebbtide_actors.model.events import Event
+from ebbtide_actors.model.policy import Policy
 from ebbtide_actors.ports import Reading, Summarizer
 from ebbtide_actors.telemetry.subscription import Subscription
-from ebbtide_actors.threads import Workers
 from ebbtide_actors.transcript.actor import Evict
 
-from .archive import searchable_text
-from .conversation import Conversation
-from .counting import Tokenizer, load_tokenizer
-from .host import Host
-from .intake import checked_id
-from .stored_settings import Settings, decode_settings
+from .conversation.handle import Conversation
+from .conversation.stored_settings import Settings, decode_settings
+from .formats.normalize import checked_id
+from .recall.log_reader import searchable_text
 from .stores import open_store
+from .supervisor import Host
+from .tokens.text import Tokenizer, load_tokenizer
 
 _DEFAULT_POLICY = Policy()
 

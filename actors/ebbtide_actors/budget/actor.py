@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from ..errors import Error
-from ..events import BudgetLevelChanged, Event, Level
-from ..mailbox import Actor, Forget
+from ..kernel.mailbox import Actor, Forget
+from ..model.errors import Error
+from ..model.events import BudgetLevelChanged, Event, Level
+from ..model.view import Snapshot
 from ..ports import Setup
-from ..view import Snapshot
 from . import rules
 
 

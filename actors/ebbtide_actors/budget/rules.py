@@ -6,11 +6,11 @@ Once the view is edited the anchor is void, and only the ratio and a bounded fix
 
 from msgspec import Struct, structs
 
-from ..errors import WindowTooSmall
-from ..events import Level
+from ..model.errors import WindowTooSmall
+from ..model.events import Level
+from ..model.usage import Anchor, Calibration, Sent
+from ..model.view import Limit, Snapshot, opening_length
 from ..ports import Setup
-from ..usage import Anchor, Calibration, Sent
-from ..view import Limit, Snapshot, opening_length
 
 _PRIOR_WEIGHT = 40  # tokens of evidence that the family's ratio is worth
 _MEMORY = 20_000  # tokens of evidence that the ratio follows

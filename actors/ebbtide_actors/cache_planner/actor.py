@@ -6,12 +6,12 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from ..budget.rules import Gauge
-from ..errors import Error
-from ..events import CacheMissed, Event
-from ..mailbox import Actor, Forget, Promise
+from ..kernel.mailbox import Actor, Forget, Promise
+from ..model.errors import Error
+from ..model.events import CacheMissed, Event
+from ..model.usage import Meter, Report, Sent
+from ..model.view import Snapshot
 from ..ports import Setup
-from ..usage import Meter, Report, Sent
-from ..view import Snapshot
 from . import rules
 
 

@@ -4,9 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ..model.usage import Meter, Report, Sent
+from ..model.view import Snapshot
 from ..ports import Setup
-from ..usage import Meter, Report, Sent
-from ..view import Snapshot
 
 SHORT, LONG = 300.0, 3600.0
 _LONG_TTL_FROM = 16_000

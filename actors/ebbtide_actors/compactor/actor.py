@@ -13,18 +13,19 @@ from msgspec import Struct
 
 from ..budget.actor import Threshold
 from ..budget.rules import gauge, require_room
-from ..errors import Error, WindowTooSmall
-from ..events import CompactionFailed, CompactionStarted, Event, Trigger
-from ..mailbox import Actor, Forget, Promise
+from ..kernel.mailbox import Actor, Forget, Promise
+from ..kernel.threads import Workers
+from ..model.errors import Error, WindowTooSmall
+from ..model.events import CompactionFailed, CompactionStarted, Event, Trigger
+from ..model.view import Snapshot
 from ..ports import Setup, Store
-from ..threads import Workers
 from ..transcript.actor import Transcript
-from ..view import Snapshot
-from . import plan, summaries
-from .folder import LEAST_SAVING, Folder, Standby
-from .names import warm
-from .narrator import Narrator
-from .plan import CompressionResult
+from .apply import LEAST_SAVING, Folder, Standby
+from .checkpoint.names import warm
+from .planning import plan
+from .planning.plan import CompressionResult
+from .summary import jobs as summaries
+from .summary.narrator import Narrator
 
 _LONGEST_BACKOFF = 300.0
 _WARM_EVERY = 0.03  # of the budget

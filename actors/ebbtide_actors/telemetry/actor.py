@@ -4,10 +4,10 @@ import logging
 
 import msgspec
 
-from ..errors import Error
-from ..events import CompactionApplied, CompactionFailed, Event
-from ..logs import is_wanted, log
-from ..mailbox import Actor
+from ..kernel.logs import is_wanted, log
+from ..kernel.mailbox import Actor
+from ..model.errors import Error
+from ..model.events import CompactionApplied, CompactionFailed, Event
 from .subscription import Subscription
 
 _LEVELS: dict[type[Event], int] = {CompactionFailed: logging.WARNING, CompactionApplied: logging.INFO}

@@ -6,7 +6,7 @@ from typing import Self
 import anyio
 import anyio.lowlevel
 
-from ..events import Event, Lagged
+from ..model.events import Event, Lagged
 
 CAPACITY = 256
 

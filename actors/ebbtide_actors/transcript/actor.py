@@ -16,13 +16,13 @@ import anyio
 from msgspec import Struct, structs
 
 from ..budget.actor import Changed
-from ..errors import Conflict, Error, Locked, Stalled
-from ..events import Event
-from ..mailbox import Actor, Promise
-from ..memory import Memory, Shelf
+from ..kernel.mailbox import Actor, Promise
+from ..kernel.memory import Memory, Shelf
+from ..kernel.threads import Backoff, Batches, Workers, attempt
+from ..model.errors import Conflict, Error, Locked, Stalled
+from ..model.events import Event
+from ..model.view import Snapshot
 from ..ports import Base, Commit, Outcome, Setup, Store, Wire
-from ..threads import Backoff, Batches, Workers, attempt
-from ..view import Snapshot
 from . import codec, records, trail
 from .changes import Change
 from .edits import advance

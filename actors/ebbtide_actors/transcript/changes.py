@@ -4,14 +4,14 @@ from collections.abc import Collection, Sequence
 
 from msgspec import Struct, structs
 
-from ..errors import InvalidMessage
-from ..events import Event, OutputOffloaded
-from ..message import Call, Counts, Entry, Message, Result, Shown, Stamp
+from ..kernel.threads import paced
+from ..model.errors import InvalidMessage
+from ..model.events import Event, OutputOffloaded
+from ..model.message import Call, Counts, Entry, Message, Result, Shown, Stamp
+from ..model.previews import preview_on_arrival
+from ..model.reasoning import edited, lacks_reasoning
+from ..model.view import Snapshot
 from ..ports import Lease, Setup
-from ..previews import preview_on_arrival
-from ..reasoning import edited, lacks_reasoning
-from ..threads import paced
-from ..view import Snapshot
 from .edits import Defer, Edit, answers
 
 _CACHE_ONLY_PARTS = ("options",)  # a change costs the cache, but voids neither counts nor reasoning

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from ..message import Call, Entry, Shown, Stamp
+from ..model.message import Call, Entry, Shown, Stamp
+from ..model.usage import Anchor, Calibration, Meter, Sent, Usage
+from ..model.view import Answer, Limit, Snapshot, Step, Summary, total_load
 from ..ports import Row, Wire
-from ..usage import Anchor, Calibration, Meter, Sent, Usage
-from ..view import Answer, Limit, Snapshot, Step, Summary, total_load
 from . import stored
 from .edits import CloseCalls, Defer, Edit, Limited, Metered, Note, Summarised
 from .stored import pin, unpin

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from msgspec import Struct, structs
 
-from ..message import Call, Entry, Result, Shown
-from ..threads import paced
-from ..usage import Meter
-from ..view import Answer, Limit, Snapshot, Step, Summary
+from ..kernel.threads import paced
+from ..model.message import Call, Entry, Result, Shown
+from ..model.usage import Meter
+from ..model.view import Answer, Limit, Snapshot, Step, Summary
 
 INTERRUPTED = Shown("[This call was interrupted. Its outcome is unknown; check before repeating it.]", 20)
 NOT_RUN_YET = Shown("[This call has not run yet. Its result will follow in a later message.]", 20)

@@ -11,10 +11,10 @@ from itertools import groupby
 import msgspec
 from msgspec import Struct, structs
 
-from ..errors import StoreError
-from ..message import Counts, Entry, Shown
+from ..model.errors import StoreError
+from ..model.message import Counts, Entry, Shown
+from ..model.view import Snapshot, pin_tokens, total_load
 from ..ports import Head, Reading, Setup, Wire
-from ..view import Snapshot, pin_tokens, total_load
 from . import codec
 from .edits import Builder
 from .trail import grew_from

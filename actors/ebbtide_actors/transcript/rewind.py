@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import structs
 
-from ..message import Call
+from ..model.message import Call
+from ..model.reasoning import edited
+from ..model.view import Snapshot, Step
 from ..ports import Reading, Setup
-from ..reasoning import edited
-from ..view import Snapshot, Step
 from .codec import to_entry
 from .edits import NOT_RUN_YET, Builder, CloseCalls, answers
 from .records import count_entries

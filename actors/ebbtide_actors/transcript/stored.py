@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct, structs
 
-from ..view import Kind
+from ..model.view import Kind
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Struct)

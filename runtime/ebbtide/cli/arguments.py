@@ -5,7 +5,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from ..formats import FORMATS
-from ..simulation import POLICIES
+from ..replay import POLICIES
 
 
 def parser() -> argparse.ArgumentParser:

@@ -4,7 +4,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from ..simulation import Report
+from ..replay import Report
 
 _OURS, _BASELINE, _READ, _WRITE, _UNCACHED = "#0b6e99", "#9aa5b1", "#9fd3e6", "#e8833a", "#52606d"
 _MARKS = {"target": "#3f9142", "warning": "#b88700", "compact": "#d9640f", "hard": "#c62828"}

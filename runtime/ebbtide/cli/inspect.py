@@ -4,12 +4,12 @@ from argparse import Namespace
 
 import msgspec
 
-from ebbtide_actors.errors import Error
-from ebbtide_actors.policy import Policy
+from ebbtide_actors.model.errors import Error
+from ebbtide_actors.model.policy import Policy
 
 from .. import Runtime, Status
-from ..simulation import from_json
-from ..simulation.report import share
+from ..replay import from_json
+from ..replay.report import share
 from . import page
 from .replay import with_progress
 from .stored import find, open_store

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from ebbtide_actors.errors import Error
+from ebbtide_actors.model.errors import Error
 
-from ..simulation import Report
+from ..replay import Report
 from . import wording
 from .terminal import printable
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from rich.progress import MofNCompleteColumn, Progress
 
-from ebbtide_actors.policy import Policy
+from ebbtide_actors.model.policy import Policy
 
-from ..simulation import POLICIES, BadRecording, Recording, Report, Step, load, replay
+from ..replay import POLICIES, BadRecording, Recording, Report, Step, load, replay
 from . import page, wording
 from .terminal import console, plain, print_json, table
 

@@ -7,7 +7,7 @@ from importlib import import_module
 
 import anyio
 
-from ebbtide_actors.errors import Error
+from ebbtide_actors.model.errors import Error
 
 from .arguments import parser
 from .terminal import printable

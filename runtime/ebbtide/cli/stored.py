@@ -1,6 +1,6 @@
 """Opens the store and the conversation that the user named."""
 
-from ebbtide_actors.errors import Error
+from ebbtide_actors.model.errors import Error
 
 from .. import Conversation, Runtime
 

@@ -1,7 +1,7 @@
 """A replay's findings in words and rows, the same for the terminal and the HTML page."""
 
-from ..simulation.baseline import KEEP, TRIGGER
-from ..simulation.report import Report, share
+from ..replay.baseline import KEEP, TRIGGER
+from ..replay.report import Report, share
 
 COMPARISON_HEADER = ("", "ebbtide", "baseline")
 COMPACTION_HEADER = ("Trigger", "Strategies", "Request", "Before", "After")

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ebbtide_actors.message import Call, Json, Message, Role
-from ebbtide_actors.usage import Usage
+from ebbtide_actors.model.message import Call, Json, Message, Role
+from ebbtide_actors.model.usage import Usage
 
-from ..intake import Malformed
-from ..providers import Traits
+from ..providers.catalog import Traits
 from .anthropic_stream import AnthropicAccumulator, read_usage
 from .base import EMPTY, Accumulator, Answered, Format, Parts, Response
-from .reading import Block, Content, as_json, figure, need, need_name, need_role, refuse_error, result_content
+from .fields import Block, Content, as_json, figure, need, need_name, need_role, refuse_error, result_content
+from .normalize import Malformed
 
 _ROLES: dict[str, Role] = {"user": "user", "assistant": "assistant", "system": "system"}
 _THINKING = ("thinking", "redacted_thinking")

@@ -4,12 +4,12 @@ from typing import Any
 
 import msgspec
 
-from ebbtide_actors.message import Json
-from ebbtide_actors.usage import Report, Usage
+from ebbtide_actors.model.message import Json
+from ebbtide_actors.model.usage import Report, Usage
 
-from ..intake import plain
 from .base import Accumulator
-from .reading import fields, figure, objects
+from .fields import fields, figure, objects
+from .normalize import plain
 
 _PIECES = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
 

@@ -7,11 +7,11 @@ from typing import Any, ClassVar, Literal
 from msgspec import Struct
 
 from ebbtide_actors.cache_planner.rules import CachePlan
-from ebbtide_actors.message import Call, Json, Message, Role
-from ebbtide_actors.usage import Report, Usage
+from ebbtide_actors.model.message import Call, Json, Message, Role
+from ebbtide_actors.model.usage import Report, Usage
 
-from ..payload import Messages
-from ..providers import Traits
+from ..providers.catalog import Traits
+from .payload import Messages
 
 INTERRUPTED = "interrupted"
 EMPTY = "(empty)"  # stands in where a provider refuses blank text

@@ -5,13 +5,13 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ebbtide_actors.message import Call, Json, Message, Role
-from ebbtide_actors.usage import Report, Usage
+from ebbtide_actors.model.message import Call, Json, Message, Role
+from ebbtide_actors.model.usage import Report, Usage
 
-from ..intake import Malformed, plain
-from ..providers import Traits
+from ..providers.catalog import Traits
 from .base import EMPTY, Accumulator, Answered, Format, Parts, Response
-from .reading import Content, as_json, each, fields, figure, need, need_name, need_role, refuse_error, within
+from .fields import Content, as_json, each, fields, figure, need, need_name, need_role, refuse_error, within
+from .normalize import Malformed, plain
 
 _ROLES: dict[str, Role] = {"user": "user", "model": "assistant", "tool": "user", "function": "user"}
 _CALL, _RESPONSE = ("functionCall", "function_call"), ("functionResponse", "function_response")

@@ -3,15 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ebbtide_actors.message import Call, Json, Message, Role
-from ebbtide_actors.usage import Usage
+from ebbtide_actors.model.message import Call, Json, Message, Role
+from ebbtide_actors.model.usage import Usage
 
-from ..intake import Malformed
-from ..providers import Traits
+from ..providers.catalog import Traits
 from .base import Accumulator, Answered, Format, Parts, Response
-from .openai_chat_stream import ChatAccumulator
-from .openai_common import ROLES, as_parts, common_params, mark_opening, read_part
-from .reading import (
+from .fields import (
     Block,
     Content,
     as_json,
@@ -27,6 +24,9 @@ from .reading import (
     result_content,
     within,
 )
+from .normalize import Malformed
+from .openai_chat_stream import ChatAccumulator
+from .openai_common import ROLES, as_parts, common_params, mark_opening, read_part
 
 _ROLES: dict[str, Role] = ROLES | {"tool": "user", "function": "user"}
 _SIGNATURE = "extra_content"  # where Gemini puts it, on a call or a message

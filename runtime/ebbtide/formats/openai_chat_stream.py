@@ -4,12 +4,12 @@ from typing import Any
 
 import msgspec
 
-from ebbtide_actors.message import Json
-from ebbtide_actors.usage import Report
+from ebbtide_actors.model.message import Json
+from ebbtide_actors.model.usage import Report
 
-from ..intake import plain
 from .base import Accumulator
-from .reading import fields, inclusive_report
+from .fields import fields, inclusive_report
+from .normalize import plain
 
 # Some providers repeat these in every chunk; they name things and are never pieces.
 _LABELS = frozenset(("role", "type", "id", "index", "format", "channel"))

@@ -2,11 +2,11 @@
 
 import hashlib
 
-from ebbtide_actors.message import Json, Role
+from ebbtide_actors.model.message import Json, Role
 
-from ..payload import Messages
 from .base import Parts
-from .reading import Content, need, objects
+from .fields import Content, need, objects
+from .payload import Messages
 
 ROLES: dict[str, Role] = {"user": "user", "assistant": "assistant", "system": "system", "developer": "system"}
 _KEY_LENGTH = 64

@@ -5,14 +5,12 @@ from typing import Any
 
 from msgspec import structs
 
-from ebbtide_actors.message import Call, Json, Message, Role
-from ebbtide_actors.usage import Usage
+from ebbtide_actors.model.message import Call, Json, Message, Role
+from ebbtide_actors.model.usage import Usage
 
-from ..intake import Malformed, plain
-from ..providers import Traits
+from ..providers.catalog import Traits
 from .base import Accumulator, Answered, Format, Parts, Response
-from .openai_common import ROLES, as_parts, common_params, mark_opening, read_part
-from .reading import (
+from .fields import (
     Block,
     Content,
     as_json,
@@ -27,6 +25,8 @@ from .reading import (
     refuse_error,
     result_content,
 )
+from .normalize import Malformed, plain
+from .openai_common import ROLES, as_parts, common_params, mark_opening, read_part
 
 # Each kind of call that the client answers: the field with its arguments, and the type of its output.
 _CALLS = {

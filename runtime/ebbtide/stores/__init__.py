@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Callable
 
-from ebbtide_actors.errors import StoreError
+from ebbtide_actors.model.errors import StoreError
 
 from .database import Database, TextOf
 from .sqlite import SqliteFile, SqliteMemory

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from ebbtide_actors.message import Json
+from ebbtide_actors.model.message import Json
 
 from .database import to_bytes
 

@@ -8,22 +8,11 @@ from functools import partial
 
 from msgspec import Struct
 
-from ebbtide_actors.errors import Locked, Outage, StoreError
+from ebbtide_actors.model.errors import Locked, Outage, StoreError
 from ebbtide_actors.ports import Commit, Outcome, hash_settings
 
 from . import bodies
-from .database import (
-    Database,
-    Session,
-    Values,
-    digest,
-    ident,
-    insert,
-    marks,
-    span,
-    to_bytes,
-    values_of,
-)
+from .database import Database, Session, Values, digest, ident, insert, marks, span, to_bytes, values_of
 from .index import Index
 from .schema import DOCUMENTS
 

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
-from ebbtide_actors.message import Json
+from ebbtide_actors.model.message import Json
 
 T = TypeVar("T")
 TextOf = Callable[[str, Json], str]

@@ -8,8 +8,8 @@ import msgspec
 from ebbtide_actors.ports import hash_settings
 from ebbtide_actors.transcript.stored import Stamp
 
-from ..credentials import without_credentials
 from . import schema
+from .credentials import without_credentials
 from .database import Session, Values, ident, insert, marks
 
 _PAGE = 100  # conversations

@@ -9,7 +9,7 @@ from functools import partial
 
 import psycopg
 
-from ebbtide_actors.errors import Locked, Outage, Stalled, StoreError
+from ebbtide_actors.model.errors import Locked, Outage, Stalled, StoreError
 
 from . import migrations, postgres_words, schema
 from .database import WAIT_SECONDS, Session, T, WordIndex

@@ -17,7 +17,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import TransactionStatus
 
-from ebbtide_actors.errors import Outage, Stalled, StoreError
+from ebbtide_actors.model.errors import Outage, Stalled, StoreError
 
 from .database import WAIT_SECONDS, Values
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache, partial
 from typing import Literal
 
-from ebbtide_actors.errors import StoreError
+from ebbtide_actors.model.errors import StoreError
 from ebbtide_actors.ports import Head, Row
 
 from . import bodies

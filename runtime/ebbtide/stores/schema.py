@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from ebbtide_actors.errors import StoreError
+from ebbtide_actors.model.errors import StoreError
 
 from .database import Session
 

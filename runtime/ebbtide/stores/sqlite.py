@@ -13,8 +13,8 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from ebbtide_actors.errors import Outage, Stalled, StoreError
-from ebbtide_actors.logs import log
+from ebbtide_actors.kernel.logs import log
+from ebbtide_actors.model.errors import Outage, Stalled, StoreError
 
 from . import migrations, schema, sqlite_erasure
 from .database import WAIT_SECONDS, Session, T, Values, WordIndex

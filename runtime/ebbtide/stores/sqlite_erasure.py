@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from ebbtide_actors.errors import StoreError
-from ebbtide_actors.leases import SECONDS as LEASE_SECONDS
+from ebbtide_actors.kernel.leases import SECONDS as LEASE_SECONDS
+from ebbtide_actors.model.errors import StoreError
 
 from .database import WAIT_SECONDS, Database, Session, insert
 from .sqlite_words import shard_of

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable, Sequence
 
-from ebbtide_actors.errors import Conflict, StoreError
+from ebbtide_actors.model.errors import Conflict, StoreError
 from ebbtide_actors.ports import Commit, Lease, Outcome, Row, hash_settings
 
 from .commits import Committer, truncate

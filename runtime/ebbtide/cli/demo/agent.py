@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator
 
 import anyio
 
-from ebbtide_actors.errors import Error
-from ebbtide_actors.events import BudgetLevelChanged, CompactionApplied, CompactionFailed, Event
-from ebbtide_actors.policy import Policy
+from ebbtide_actors.model.errors import Error
+from ebbtide_actors.model.events import BudgetLevelChanged, CompactionApplied, CompactionFailed, Event
+from ebbtide_actors.model.policy import Policy
 from ebbtide_actors.ports import SummaryJob
 
 from ... import Conversation, Runtime

@@ -8,7 +8,7 @@ from rich.live import Live
 from rich.panel import Panel
 from rich.text import Text
 
-from ebbtide_actors.policy import Policy
+from ebbtide_actors.model.policy import Policy
 
 from ..terminal import plain
 

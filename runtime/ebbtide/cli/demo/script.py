@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 
 import anyio
 
-from ebbtide_actors.message import Json
+from ebbtide_actors.model.message import Json
 
 SYSTEM = "You are a careful release engineer."
 TOOLS = [

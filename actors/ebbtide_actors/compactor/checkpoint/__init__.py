@@ -1,0 +1,1 @@
+"""Writes what stands in for the folded steps."""

@@ -1,0 +1,85 @@
+"""Evidence: quotable snippets of what the agent read."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+
+import msgspec
+from msgspec import Struct
+
+from ...model.message import Call
+from ...model.policy import Policy
+from ...model.tags import EVIDENCE_HEADING, clip, quote, wrap
+from ...model.view import Step
+from .names import entry_names, words_in
+
+ENTRIES, SNIPPETS, SNIPPET_CHARACTERS = 12, 4, 1_200
+_SCANNED = 40  # snippets considered in one result
+
+
+class Evidence(Struct, frozen=True):
+    key: str  # the same for the same tool and arguments
+    source: str
+    handle: str
+    index: int
+    snippets: tuple[str, ...]
+
+
+def call_key(call: Call) -> str:
+    canonical = msgspec.json.encode([call.name, call.parsed_arguments()], order="sorted")
+    return hashlib.sha256(canonical).hexdigest()[:12]
+
+
+def describe(call: Call, characters: int) -> str:
+    return f"{call.name}({clip(' '.join(call.plain_arguments()[:4_000].split()), characters)})"
+
+
+def collect(known: Sequence[Evidence], steps: Sequence[Step], policy: Policy) -> list[Evidence]:
+    """The latest reads, newest first."""
+    found: dict[str, Evidence] = {}
+    used_since: set[str] = set()
+    for step in reversed(steps):
+        if len(found) >= ENTRIES:
+            break
+        for answer in reversed(step.answers if step.kind == "reply" else ()):
+            call, result = step.calls[answer.call], answer.result
+            readable = (
+                result and result.text.strip() and not result.is_error and policy.is_read_tool(call.name)
+            )
+            if answer.entry and result and readable and (key := call_key(call)) not in found:
+                handle, snippets = answer.entry.handle(answer.slot), _snippets(result.text, used_since)
+                found[key] = Evidence(key, describe(call, 160), handle, answer.entry.index, snippets)
+        for entry in step.entries:
+            used_since.update(entry_names(entry)[0])
+    return [*found.values(), *(item for item in known if item.key not in found)][:ENTRIES]
+
+
+def _snippets(text: str, used: set[str]) -> tuple[str, ...]:
+    """Pieces cut at line ends, those first whose names the agent went on to use."""
+    pieces: list[str] = []
+    start = 0
+    while start < len(text) and len(pieces) < _SCANNED:
+        end = start + SNIPPET_CHARACTERS
+        if end < len(text):
+            end = text.rfind("\n", start + SNIPPET_CHARACTERS // 2, end) + 1 or end
+        pieces.append(text[start:end].strip("\n"))
+        start = end
+    pieces.sort(key=lambda piece: -len(used.intersection(words_in(piece))))
+    return tuple(filter(str.strip, pieces))[:SNIPPETS]
+
+
+def ranked_snippets(evidence: Sequence[Evidence]) -> list[tuple[Evidence, str]]:
+    """Every entry's best snippet, then the second best, and so on. Each is paid for in every request."""
+    ranked = [(e, e.snippets[rank]) for rank in range(SNIPPETS) for e in evidence if rank < len(e.snippets)]
+    return ranked[:ENTRIES]
+
+
+def render(chosen: Iterable[tuple[Evidence, str]]) -> str:
+    quotes = [
+        quote("snippet", snippet, source=item.source, **({"handle": item.handle} if item.handle else {}))
+        for item, snippet in sorted(chosen, key=lambda pair: pair[0].index)
+    ]
+    return "\n".join(quotes)
+
+
+def frame(*parts: str) -> str:
+    return wrap("evidence", "\n".join(filter(None, (EVIDENCE_HEADING, *parts))))

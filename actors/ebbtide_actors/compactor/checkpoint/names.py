@@ -1,0 +1,59 @@
+"""Exact names: the words that a model cannot guess back once they have left the window."""
+
+import re
+import string
+from collections.abc import Iterable
+
+from ...kernel.threads import breathe
+from ...model.message import Entry
+
+_WORD = frozenset((string.ascii_letters + string.digits + "_.-").encode())
+_SPLIT = bytes(byte if byte in _WORD else 32 for byte in range(256))
+_PATH = re.compile(
+    r"(?<![\w./:-])(?:~|\.{1,2})?/?(?:[\w.@-]{1,80}/){1,20}[\w.@-]{1,80}\.\w{1,8}(?![\w/])", re.ASCII
+)
+_SLICE = 32_000
+_MOST = 400_000  # characters read of one text; search finds the rest
+
+
+def words_in(text: str) -> list[str]:
+    return text.encode().translate(_SPLIT).decode().split()
+
+
+def names_in(text: str) -> list[str]:
+    """Words of 6 to 80 characters with a digit, an inner capital, `_`, `.` or `-`, in order of first use."""
+    found: dict[str, None] = {}
+    for start in range(0, min(len(text), _MOST), _SLICE):
+        if start:
+            breathe()
+        words = words_in(text[start : start + _SLICE + 80])
+        longer = [word.strip(".-") for word in dict.fromkeys(words[1:] if start else words) if len(word) > 5]
+        found |= {
+            word: None
+            for word in longer
+            if not (word.isalpha() and (word.islower() or word.istitle())) and 5 < len(word) < 81
+        }
+    return list(found)
+
+
+def paths_in(text: str) -> list[str]:
+    return _PATH.findall(text[:2_000])
+
+
+def entry_names(entry: Entry) -> tuple[list[str], list[str]]:
+    """The names that the message's author used, and those that its results showed."""
+    if entry.names is None:
+        message = entry.message
+        said = "\n".join((message.text, *(call.plain_arguments() for call in message.calls)))
+        seen = (*(result.text for result in message.results), message.other, message.reasoning or "")
+        entry.names = " ".join(names_in(said)), " ".join(name for text in seen for name in names_in(text))
+        if entry.size > 2_000 or entry.index % 16 == 0:
+            breathe()
+    return entry.names[0].split(), entry.names[1].split()
+
+
+def warm(entries: Iterable[Entry]) -> None:
+    """Does the slow part of a compaction ahead of it."""
+    for entry in entries:
+        if entry.names is None:
+            entry_names(entry)

@@ -1,0 +1,1 @@
+"""Decides where to cut the view and what to shorten."""

@@ -1,0 +1,227 @@
+"""From a snapshot to a proposal, and from a proposal to the next snapshot."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct, structs
+
+from ...budget.rules import gauge
+from ...model import previews
+from ...model.message import OWN_TEXT, Entry, Shown
+from ...model.reasoning import edited
+from ...model.tags import escape
+from ...model.view import Snapshot, Step, opening_length
+from ...ports import Setup
+from ..checkpoint import evidence
+from ..checkpoint import writer as checkpoint
+from ..checkpoint.digest import Digest, Quote, absorb, drop_handles
+from ..checkpoint.names import entry_names, names_in
+from .allowance import legal_cut, measure, tail_cut
+from .shrink_tail import squeeze
+from .strategies import STRATEGIES, Draft
+
+_EVIDENCE_FRAME = 30  # tokens
+_SNIPPETS_SHARE = 0.4
+_INDEX_TOKENS = 10_000
+
+
+class CompressionResult(Struct, frozen=True):
+    applied_strategies: list[str] = []
+    tokens_saved: int = 0
+    messages_removed: int = 0
+    truncated_outputs: list[str] = []  # handles, or paths for `ContextManager`
+    messages: list[dict[str, Any]] = []  # from `ContextManager` and `ProgressiveCompressor`
+
+
+class Proposal(Struct, frozen=True, kw_only=True):
+    """Replaces the first `cut` steps of one generation with `head`, and shortens some later ones."""
+
+    generation: int
+    cut: int
+    edge: tuple[Any, ...]  # the mark of the last step folded
+    head: tuple[Step, ...]
+    revised: dict[tuple[Any, ...], Step]
+    digest: bytes
+    folded: int
+    narrated: int
+    applied: tuple[str, ...]
+    truncated: list[tuple[Entry, int]]
+    rereads: int
+    cost: float  # of the steps that it leaves
+    saved: float
+
+
+def begin(snapshot: Snapshot, setup: Setup, now: float, *, manual: bool = False) -> Draft:
+    room = measure(snapshot, setup)
+    if manual:  # asked for on a small view, a compaction should still free something
+        size = room.total(snapshot.steps[opening_length(snapshot.steps) :])
+        room = structs.replace(
+            room,
+            tail=min(room.tail, size / 2),
+            checkpoint=min(room.checkpoint, max(size / 3, 400)),
+            evidence=min(room.evidence, size / 8),
+        )
+    return Draft(
+        snapshot=snapshot,
+        setup=setup,
+        room=room,
+        now=now,
+        pointer=previews.pointer_for(setup),
+        hint=checkpoint.RECALL_HINT if setup.can_recall else checkpoint.NO_RECALL_HINT,
+        steps=snapshot.steps,
+        tail=tail_cut(snapshot.steps, room, setup.policy),
+        summary=snapshot.summary,
+    )
+
+
+def plan(snapshot: Snapshot, setup: Setup, now: float, manual: bool = False) -> Proposal:
+    """Runs every strategy: the provider's cache is rewritten anyway, so stopping early only costs more."""
+    draft = begin(snapshot, setup, now, manual=manual)
+    for strategy in STRATEGIES:
+        draft = strategy(draft)
+    return conclude(draft)
+
+
+def conclude(draft: Draft) -> Proposal:
+    """The proposal for a draft, made to fit whatever the strategies left."""
+    room = draft.room
+    stale_head = any(step.kind == "checkpoint" for step in draft.steps[draft.cut :])
+    if stale_head and room.total(draft.steps) > room.unread:  # written for a larger window, perhaps
+        end = max(at for at, step in enumerate(draft.steps) if step.kind in ("checkpoint", "evidence"))
+        draft = draft.after("drop_old_turns", cut=end + 1)
+    proposal = propose(squeeze(draft, room.checkpoint if draft.cut else 0))
+    last = draft.steps[-1].kind if draft.steps else ""
+    # Even previews of the tail are too many. Only a note that no request can hold is folded as well.
+    for kept in {"user": (1,), "note": (1, 0)}.get(last, (0,)):
+        if proposal.cost > room.hard:
+            small = structs.replace(room, checkpoint=min(room.checkpoint, room.hard / 3), evidence=0)
+            cut = max(draft.cut, legal_cut(draft.steps, len(draft.steps) - kept))
+            proposal = propose(squeeze(draft.after("drop_old_turns", cut=cut, room=small), small.checkpoint))
+    return proposal
+
+
+def propose(draft: Draft) -> Proposal:
+    snapshot, room, cut = draft.snapshot, draft.room, draft.cut
+    # An earlier checkpoint is replaced whole, never left beside the new one.
+    while cut and any(step.kind in ("checkpoint", "evidence") for step in draft.steps[cut:]):
+        cut += 1
+    draft = structs.replace(draft, cut=cut)
+    opening, tail = opening_length(snapshot.steps), draft.steps[cut:]
+    digest = absorb(snapshot.digest, snapshot.steps[opening:cut], draft.setup.policy) if cut else None
+    if digest and not draft.shows_handles:
+        drop_handles(digest)
+    head = _head(draft, digest) if digest else ()
+    pairs = [(old, new) for old, new in zip(snapshot.steps[cut:], tail, strict=True) if old is not new]
+    cost = room.total((*head, *tail)[opening:])
+    return Proposal(
+        generation=snapshot.generation,
+        cut=cut,
+        edge=snapshot.steps[cut - 1].mark if cut else (),
+        head=head,
+        revised={old.mark: new for old, new in pairs},
+        digest=msgspec.json.encode(digest) if digest else snapshot.digest,
+        folded=digest.upto if digest else snapshot.folded,
+        narrated=draft.summary.upto if digest and draft.summary else snapshot.narrated,
+        applied=draft.applied,
+        truncated=[slot for old, new in pairs for slot in _newly_shortened(old, new)],
+        rereads=digest.rereads if digest else 0,
+        cost=cost,
+        saved=room.total(snapshot.steps[opening:]) - cost,
+    )
+
+
+def _newly_shortened(old: Step, new: Step) -> list[tuple[Entry, int]]:
+    answers = zip(old.answers, new.answers, strict=True)
+    slots = [(after.entry, after.slot) for before, after in answers if after.entry and before != after]
+    return slots + [(entry, OWN_TEXT) for entry in new.entries if old.shown != new.shown]
+
+
+def _head(draft: Draft, digest: Digest) -> tuple[Step, ...]:
+    """What replaces the folded steps: those that must stay as they are, the checkpoint and the evidence."""
+    room, setup, steps = draft.room, draft.setup, draft.snapshot.steps
+    opening, tail = opening_length(steps), draft.steps[draft.cut :]
+    folded = steps[opening : draft.cut]
+    states_request = not any(step.is_request for step in tail)
+    free = room.hard * 0.85 - room.total(tail) - room.checkpoint
+
+    def whole(stated: Quote | None, allowance: float, current: bool) -> list[Step]:
+        """The user's own message, where the checkpoint could not hold it word for word."""
+        for step in folded:
+            if stated and step.is_users and step.entries[0].index == stated.index:
+                message = step.entries[0].message
+                too_long = step.load.tokens > checkpoint.QUOTE_SHARE * room.checkpoint - 30
+                inexact = escape(stated.text) != stated.text or (
+                    current and bool(message.media or message.other)
+                )
+                if (too_long or inexact) and room.cost(step) <= allowance:
+                    return [structs.replace(step, digested=True)]
+        return []
+
+    request = whole(digest.request, free, True) if states_request else []
+    free -= room.total(request)
+    same = request and digest.goal and request[0].entries[0].index == digest.goal.index
+    goal = [] if same else whole(digest.goal, min(free, room.target / 3), False)
+    lasting = _lasting(draft, min(free - room.total(goal), room.target / 3))
+    spare = room.target - room.total((*tail, *request, *goal, *lasting)) - room.checkpoint
+    snippets = evidence.ranked_snippets(digest.reads)
+    share = min(room.evidence, spare) - _EVIDENCE_FRAME
+    quoted = checkpoint.fit(snippets, evidence.render, share * _SNIPPETS_SHARE, setup.count)
+    layout = checkpoint.Layout(
+        int(room.checkpoint) - 8,
+        setup.count,
+        draft.hint,
+        draft.summary,
+        states_request,
+        {step.entries[0].index for step in (*goal, *request)},
+        _names_shown((*goal, *request, *tail)).union(names_in(quoted.text)),
+    )
+    born = 0  # before anything that a reply in flight could follow
+    shown, more_names = checkpoint.write(digest, layout)
+    written = [Step("checkpoint", born, shown=shown, digested=True).weighed()]
+    # Small windows need a larger index than their checkpoint holds.
+    for_names = min(share - quoted.tokens, _INDEX_TOKENS - room.checkpoint) if digest.calls else 0
+    named = checkpoint.fit(more_names, checkpoint.name_list, for_names, setup.count)
+    if quoted.text or named.text:
+        shown = Shown(evidence.frame(quoted.text, named.text), quoted.tokens + named.tokens + _EVIDENCE_FRAME)
+        written.append(Step("evidence", born, shown=shown, digested=True).weighed())
+    return (*steps[:opening], *goal, *written, *lasting, *request)
+
+
+def _lasting(draft: Draft, allowance: float) -> list[Step]:
+    steps, kept = draft.snapshot.steps, list[Step]()
+    for step in reversed(steps[opening_length(steps) : draft.cut]):
+        if step.is_lasting and (allowance := allowance - draft.room.cost(step)) >= 0:
+            kept.append(structs.replace(step, digested=True))
+    return kept[::-1]
+
+
+def _names_shown(steps: tuple[Step, ...]) -> set[str]:
+    names: set[str] = set()
+    for step in steps:
+        if not step.shown:
+            names.update(name for entry in step.entries for name in entry_names(entry)[0])
+        if not any(answer.shown for answer in step.answers):
+            names.update(
+                name for answer in step.answers if answer.entry for name in entry_names(answer.entry)[1]
+            )
+    return names
+
+
+def apply(snapshot: Snapshot, setup: Setup, proposal: Proposal) -> Snapshot | None:
+    """None if the proposal no longer holds. What was appended since it was planned does not matter."""
+    cut, steps = proposal.cut, snapshot.steps
+    if snapshot.generation != proposal.generation or (cut and steps[cut - 1].mark != proposal.edge):
+        return None
+    tail = (
+        (proposal.revised.get(step.mark, step) for step in steps[cut:]) if proposal.revised else steps[cut:]
+    )
+    result = edited(
+        snapshot,
+        (*proposal.head, *tail),
+        setup,
+        digest=proposal.digest,
+        folded=proposal.folded,
+        narrated=proposal.narrated,
+        compactions=snapshot.compactions + 1,
+    )
+    return structs.replace(result, compacted_to=gauge(result, setup).tokens)

@@ -1,0 +1,1 @@
+"""Gets a model's account of the conversation."""

@@ -1,0 +1,1 @@
+"""What actors run on: mailboxes, threads, leases, the memory bound and logs."""

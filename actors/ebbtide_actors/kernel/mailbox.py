@@ -1,0 +1,140 @@
+"""Mailboxes, replies and supervision.
+
+Mailboxes are unbounded, so that actors in a cycle never wait for each other. The host bounds the work
+at the door instead.
+"""
+
+import logging
+import math
+from abc import ABC, abstractmethod
+from typing import Any, Generic, TypeVar
+
+import anyio
+import anyio.lowlevel
+from anyio.abc import TaskGroup
+from msgspec import Struct
+
+from ..model.errors import Error
+from .logs import log
+
+T = TypeVar("T")
+M = TypeVar("M")
+
+_BURST = 8  # messages handled before other tasks get a turn
+
+
+class Promise(Generic[T]):
+    """The reply to one message. Abandoning it does not undo what was asked."""
+
+    __slots__ = ("_error", "_settled", "_value")
+    _value: T
+
+    def __init__(self) -> None:
+        self._settled = anyio.Event()
+        self._error: BaseException | None = None
+
+    def keep(self, value: T) -> None:
+        if not self._settled.is_set():
+            self._value = value
+            self._settled.set()
+
+    def fail(self, error: BaseException) -> None:
+        if not self._settled.is_set():
+            self._error = error
+            self._settled.set()
+
+    def settle(self, outcome: T | Exception) -> None:
+        if isinstance(outcome, Exception):
+            self.fail(outcome)
+        else:
+            self.keep(outcome)
+
+    async def result(self) -> T:
+        await self._settled.wait()
+        if self._error:
+            raise self._error
+        return self._value
+
+
+class Forget(Struct, frozen=True):
+    """The conversation has left memory."""
+
+    conversation: str
+
+
+class _Flush(Struct, frozen=True):
+    reply: Promise[None]
+
+
+class Actor(ABC, Generic[M]):
+    tasks: TaskGroup  # for slow work
+
+    def __init__(self) -> None:
+        self._send, self._receive = anyio.create_memory_object_stream[M | _Flush](math.inf)
+        self._queued = 0
+        self._wake: anyio.Event | None = None
+        self._closed = False
+
+    @abstractmethod
+    def handle(self, message: M) -> None:
+        """Never waits. An exception that escapes restarts the actor."""
+
+    @abstractmethod
+    def reset(self, error: Error) -> None:
+        """Drops what the store can give back, and fails whoever was waiting on it."""
+
+    def tell(self, message: M | _Flush) -> None:
+        if self._closed:
+            _refuse(message, Error("the runtime is closed"))
+        else:
+            self._queued += 1
+            self._send.send_nowait(message)
+            if self._wake:
+                self._wake.set()
+
+    async def flush(self) -> None:
+        """Returns once all earlier messages are handled."""
+        reply: Promise[None] = Promise()
+        self.tell(_Flush(reply))
+        await reply.result()
+
+    async def run(self) -> None:
+        try:
+            while True:
+                if self._queued:
+                    await anyio.lowlevel.checkpoint()
+                else:  # not `receive`, which would spend a turn of the loop before it starts to wait
+                    self._wake = anyio.Event()
+                    await self._wake.wait()
+                    self._wake = None
+                for _ in range(min(_BURST, self._queued)):
+                    self._supervise(self._receive.receive_nowait())
+        finally:
+            self._close()
+
+    def _supervise(self, message: M | _Flush) -> None:
+        self._queued -= 1
+        if isinstance(message, _Flush):
+            return message.reply.keep(None)
+        try:
+            self.handle(message)
+        except Exception as cause:
+            name = type(self).__name__
+            log(logging.ERROR, "actor restarted", actor=name, error=type(cause).__name__)
+            error = Error(f"the {name} actor failed and was restarted")
+            error.__cause__ = cause
+            _refuse(message, error)
+            self.reset(error)
+
+    def _close(self) -> None:
+        self._closed = True
+        error = Error("the runtime is closed")
+        with self._send, self._receive:
+            for _ in range(self._receive.statistics().current_buffer_used):
+                _refuse(self._receive.receive_nowait(), error)
+        self.reset(error)
+
+
+def _refuse(message: Any, error: Error) -> None:
+    if isinstance(reply := getattr(message, "reply", None), Promise):
+        reply.fail(error)

@@ -1,0 +1,246 @@
+"""The view: what the model sees, as a run of steps.
+
+A step is the unit that compaction moves. A reply and the results of its calls are one step, so no cut
+can part them. Steps and snapshots are immutable; an unchanged step is the same object in the next snapshot.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import reduce
+from typing import Any, Literal
+
+from msgspec import Struct, structs
+
+from .message import Call, Entry, Result, Shown
+from .tags import OWN_OPENINGS
+from .usage import Meter
+
+# "late" is a result whose call is no longer open. The last three are text of ours.
+Kind = Literal["system", "user", "reply", "late", "note", "checkpoint", "evidence"]
+
+FRAMING = 4  # tokens that a provider puts round a message or a result
+_LABEL = 30  # tokens of the frame round a call or result that is shown as text
+
+
+class Load(Struct, frozen=True, gc=False):
+    """What something takes of each limit. `held` is its bytes in this process."""
+
+    tokens: int = 0
+    reasoning: int = 0  # part of `tokens`
+    size: int = 0
+    media: int = 0
+    held: int = 0
+
+    def plus(self, other: "Load", sign: int = 1) -> "Load":
+        return Load(
+            self.tokens + sign * other.tokens,
+            self.reasoning + sign * other.reasoning,
+            self.size + sign * other.size,
+            self.media + sign * other.media,
+            self.held + sign * other.held,
+        )
+
+
+class Answer(Struct, frozen=True, gc=False):
+    """What stands in the view for one call: its result, a preview of that, or a stand-in."""
+
+    call: int  # position among the step's calls
+    entry: Entry | None
+    slot: int = 0
+    shown: Shown | None = None
+
+    @property
+    def result(self) -> Result | None:
+        return self.entry.message.results[self.slot] if self.entry else None
+
+    @property
+    def text(self) -> str:
+        return self.shown.text if self.shown else self.result.text if self.result else ""
+
+    @property
+    def load(self) -> Load:
+        if self.shown:
+            return Load(self.shown.tokens + FRAMING, 0, len(self.shown.text))
+        assert self.entry
+        result = self.entry.message.results[self.slot]
+        size = len(result.text) + sum(len(media.data) for media in result.media)
+        return Load(self.entry.counts.results[self.slot] + FRAMING, 0, size, len(result.media))
+
+
+class Step(Struct, frozen=True, gc=False):
+    kind: Kind
+    born: int  # the revision that added it
+    entries: tuple[Entry, ...] = ()
+    answers: tuple[Answer, ...] = ()
+    shown: Shown | None = None  # stands in for the entries
+    stripped: bool = False  # its reasoning is gone for good
+    flat: bool = False  # a reply shown as labelled user text
+    digested: bool = False  # the checkpoint already accounts for it
+    load: Load = Load()
+
+    @property
+    def calls(self) -> tuple[Call, ...]:
+        if len(self.entries) == 1:
+            return self.entries[0].message.calls
+        return tuple(call for entry in self.entries for call in entry.message.calls)
+
+    @property
+    def open_calls(self) -> list[tuple[int, Call]]:
+        answered = {answer.call for answer in self.answers}
+        return [(position, call) for position, call in enumerate(self.calls) if position not in answered]
+
+    @property
+    def is_users(self) -> bool:
+        """Whether it holds words of the user's."""
+        text = self.entries[0].message.text if self.kind == "user" else ""
+        return bool(text) and not text.isspace() and not text.startswith(OWN_OPENINGS)
+
+    @property
+    def is_request(self) -> bool:
+        """Words that came with tool results add to the request under way; harnesses put reminders there."""
+        return self.is_users and not self.entries[0].message.results
+
+    @property
+    def is_lasting(self) -> bool:
+        """Whether it changes the provider's state, and so outlives a fold."""
+        return any(entry.message.lasting for entry in self.all_entries())
+
+    @property
+    def has_reasoning(self) -> bool:
+        return not self.stripped and any(entry.message.reasoning is not None for entry in self.entries)
+
+    @property
+    def mark(self) -> tuple[Any, ...]:
+        """Equal for the same step in two snapshots, unless something was added to it."""
+        slots = tuple(answer.slot for answer in self.answers)
+        return self.kind, self.born, slots, tuple(entry.index for entry in self.all_entries())
+
+    def all_entries(self) -> Iterator[Entry]:
+        yield from self.entries
+        yield from (answer.entry for answer in self.answers if answer.entry)
+
+    def changed(self, **changes: Any) -> "Step":
+        return structs.replace(self, **changes).weighed()
+
+    def weighed(self) -> "Step":
+        tokens = reasoning = size = media = held = output = 0
+        for entry in self.entries:
+            tokens += entry.counts.own + FRAMING
+            reasoning += entry.counts.reasoning
+            output += entry.stamp.output
+            size += entry.size
+            media += len(entry.message.media)
+            held += entry.size * (2 if entry.message.calls else 1)
+            for result in entry.message.results:  # these are weighed as answers
+                size -= len(result.text) + sum(len(item.data) for item in result.media)
+        if not self.has_reasoning:
+            reasoning = 0
+        elif output:
+            reasoning = max(0, output - tokens)
+        if self.shown:
+            tokens, size, media = self.shown.tokens + FRAMING, len(self.shown.text), 0
+        if self.flat or self.kind == "late":
+            tokens += _LABEL * (1 + len(self.answers))
+        load = Load(tokens + reasoning, reasoning, size, media, held + (size if self.shown else 0))
+        for answer in self.answers:
+            load = load.plus(answer.load)
+            if answer.entry:
+                load = load.plus(Load(held=answer.entry.size // len(answer.entry.message.results)))
+        return structs.replace(self, load=load)
+
+
+class Summary(Struct, frozen=True):
+    """A model's narrative of the log up to, and not including, message `upto`."""
+
+    upto: int
+    generation: int
+    text: str
+
+
+class Limit(Struct, frozen=True):
+    """What an overflow taught about one model."""
+
+    model: str
+    window: int  # stating another window starts afresh
+    maximum: int | None = None  # the window that the provider stated
+    tokens: int | None = None  # a guess at the budget, where it stated none
+    size: int | None = None
+
+
+class Snapshot(Struct, frozen=True, kw_only=True):
+    key: int = 0  # the store's identity for this life of the conversation; 0 while it is not stored
+    revision: int = 0  # counts writes
+    trail: bytes = b""  # their marks; see `transcript.trail`
+    length: int = 0  # of the log
+    epoch: int = 0  # counts rewinds
+    generation: int = 0  # counts edits of the view other than growth
+    edited: int = 0  # the revision of the latest such edit
+    replied: int = 0  # the revision of the latest reply
+    steps: tuple[Step, ...] = ()
+    load: Load = Load()
+    spent_reasoning: int = 0  # reasoning before the latest user message
+    unanswered: int = 0
+    deferred: tuple[Call, ...] = ()
+    pins: dict[str, Shown] = {}
+    frame: dict[str, str] = {}  # a digest of each part of the prefix that the view was built under
+    digest: bytes = b""  # the compactor's record of all that was folded
+    folded: int = 0  # the checkpoint covers the log up to here
+    narrated: int = 0  # and its summary up to here
+    summary: Summary | None = None  # the latest, shown or not
+    superseded: tuple[Summary, ...] = ()  # the ones before it, for a rewind to fall back on
+    compactions: int = 0
+    compacted_to: int = 0
+    limit: Limit | None = None
+    meter: Meter = Meter()
+
+    def with_steps(self, steps: Iterable[Step], **changes: Any) -> "Snapshot":
+        """The next generation, with other steps."""
+        steps = tuple(steps)
+        load, spent, unanswered = Load(), 0, 0
+        for step in steps:
+            load = load.plus(step.load)
+            if step.kind == "user":
+                spent = load.reasoning
+            elif step.kind == "reply":
+                unanswered += len(step.calls) - len(step.answers)
+        return structs.replace(
+            self,
+            steps=steps,
+            load=load,
+            spent_reasoning=spent,
+            unanswered=unanswered,
+            generation=self.generation + 1,
+            edited=self.revision + 1,
+            **changes,
+        )
+
+    def pending_call(self, call_id: str) -> Call | None:
+        return next((call for call in self.pending_calls() if call.id == call_id), None)
+
+    def pending_calls(self) -> list[Call]:
+        found: list[Call] = []
+        for step in reversed(self.steps):
+            if len(found) >= self.unanswered:
+                break
+            found[:0] = [call for _, call in step.open_calls]
+        return [call for call in self.deferred if call not in found] + found
+
+
+def pin_text(key: str, text: str) -> str:
+    """A message of its own with nothing after the text, so there is no frame to escape and it stays exact."""
+    return f"Pinned note ({' '.join(key.split())}), in force for the whole conversation:\n{text}"
+
+
+def pin_tokens(key: str, text: str, count: Callable[[str], int]) -> int:
+    return count(pin_text(key, text)) + FRAMING
+
+
+def total_load(steps: Iterable[Step]) -> Load:
+    return reduce(Load.plus, (step.load for step in steps), Load())
+
+
+def messages_in(steps: Iterable[Step]) -> int:
+    return len({entry.index for step in steps for entry in step.all_entries()})
+
+
+def opening_length(steps: tuple[Step, ...]) -> int:
+    return next((position for position, step in enumerate(steps) if step.kind != "system"), len(steps))

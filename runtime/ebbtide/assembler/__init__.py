@@ -1,0 +1,1 @@
+"""Makes a request out of a view."""

@@ -1,0 +1,1 @@
+"""The handle, and what each of its calls does."""

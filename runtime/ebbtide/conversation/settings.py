@@ -1,0 +1,185 @@
+"""A conversation's settings, and what follows from them for the actors."""
+
+import hashlib
+from typing import Any, Literal
+
+import msgspec
+from msgspec import structs
+
+from ebbtide_actors.cache_planner.rules import SHORT, CachePlan
+from ebbtide_actors.model.errors import InvalidMessage, WindowTooSmall
+from ebbtide_actors.model.message import Json, leaves
+from ebbtide_actors.model.tags import quote
+from ebbtide_actors.ports import CacheProfile, Counter, Setup, hash_settings
+
+from ..assembler.wire import Wire
+from ..formats import find_format
+from ..formats.base import Format, drop_markers
+from ..formats.fields import as_json, figure
+from ..formats.normalize import Malformed, measured, plain
+from ..providers.catalog import Traits, find_provider, traits_of
+from ..providers.prices import find_listing
+from ..recall.tools import RECALL_NAMES, recall_tools
+from ..stores.credentials import without_credentials
+from .stored_settings import Settings, encode_settings
+
+_DEFAULT_OUTPUT = 4096
+_REQUEST_FRAMING, _TOOL_FRAMING = 8, 8
+
+
+def checked(given: Settings) -> Settings:
+    """Plain JSON throughout, without the caller's cache markers."""
+    format = find_format(given.format)
+    if not isinstance(given.model, str) or not given.model:
+        raise ValueError("model must be a non-empty string")
+    if given.window is not None and (not isinstance(given.window, int) or given.window <= 0):
+        raise ValueError("window must be a positive number of tokens")
+    system, tools = plain(given.system, "system"), plain(given.tools or [], "tools")
+    options, resources = plain(given.options or {}, "options"), plain(given.resources or {}, "resources")
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise InvalidMessage("tools: must be a list of objects")
+    if not isinstance(resources, dict) or not all(isinstance(text, str) for text in resources.values()):
+        raise InvalidMessage("resources: must map names to text")
+    if not isinstance(options, dict):
+        raise InvalidMessage("options: must be an object")
+    blocks = isinstance(system, list) and all(isinstance(block, dict) for block in system)
+    if not (
+        blocks or isinstance(system, str | None) or (format.name == "gemini" and isinstance(system, dict))
+    ):
+        raise InvalidMessage("system: must be a string or a list of blocks")
+    for position, block in enumerate(system if blocks else ()):
+        if format.name != "gemini" and not isinstance(block.get("type"), str):
+            raise InvalidMessage(f"system[{position}].type: must be a string")
+        if block.get("type") in ("text", "input_text") and not isinstance(block.get("text"), str):
+            raise InvalidMessage(f"system[{position}].text: must be a string")
+    options = {
+        key: value
+        for key, value in format.flat_options(options).items()
+        if key != "stream" and not (value is None and key in (*format.owned_keys, *format.output_keys))
+    }
+    if owned := [key for key in format.owned_keys if key in options]:
+        raise InvalidMessage(f"options.{owned[0]}: ebbtide fills this in; it cannot be an option")
+    drop_markers(system)
+    drop_markers(tools)
+    provider = given.provider and find_provider(given.provider, given.model, format.name).name
+    return structs.replace(
+        given, provider=provider, options=options, system=system, tools=tools, resources=resources
+    )
+
+
+def build_setup(settings: Settings, tokenizer: str, count: Counter) -> Setup:
+    """Counts the prefix and may import the price list, so it runs off the loop."""
+    format, model = find_format(settings.format), settings.model
+    provider = find_provider(settings.provider, model, format.name)
+    traits, listing = traits_of(provider, model), find_listing(model, provider.price_id)
+    window = settings.window or (listing and listing.window)
+    if not window:
+        raise ValueError(f"the context window of the model {model!r} is unknown; pass window=")
+    options = dict(settings.options)
+    limits = [options[key] for key in format.output_keys if options.get(key) is not None]
+    if not all(isinstance(limit, int) and limit >= 0 for limit in limits):
+        raise InvalidMessage(f"options.{format.output_keys[0]}: must be a number of tokens")
+    reserve = max(limits, default=min(_DEFAULT_OUTPUT, max(1, window // 8)))
+    if format.name == "anthropic" and not limits:
+        options["max_tokens"] = reserve = reserve + figure(options, "thinking", "budget_tokens")
+    if reserve >= window:
+        raise WindowTooSmall(f"the reserved output ({format.output_keys[0]})", reserve, window)
+
+    tools, answers_recall, can_recall = _tools(format, settings)
+    resources = "\n".join(
+        quote("resource", text, name=name) for name, text in sorted(settings.resources.items())
+    )
+    system_text = "\n".join(leaves(settings.system))
+    public_tools, stored = without_credentials(tools), encode_settings(settings)  # a token may rotate
+    frame = {
+        "model": _digest([provider.name, model]),
+        "tools": _digest(public_tools),
+        "system": _digest(settings.system),
+        "resources": _digest(resources),
+        "options": _digest([options.get(key) for key in format.cache_keys]),
+    }
+    text = options.get("text")
+    if traits.binds_reasoning and isinstance(text, dict) and text.get("format"):  # it is bound too
+        frame["tools"] = _digest([public_tools, text["format"]])
+    content = _digest([frame[part] for part in ("tools", "system", "resources")])
+    cache = _cache_profile(
+        format, traits, f"{provider.name}:{model}:{','.join(sorted(settings.resources))}:{content}"
+    )
+    wire = Wire(
+        format,
+        model,
+        traits,
+        count,
+        system=settings.system,
+        tools=tools,
+        resources=resources,
+        options=options,
+        cache=CachePlan(cache.mode, cache.key, None, "summary"),
+        listing=listing,
+        answers_recall=answers_recall,
+    )
+    schemas = [
+        options[key]
+        for key in (*format.shaping_keys, "text", "output_config")
+        if isinstance(options.get(key), dict)
+    ]
+    return Setup(
+        format=format.name,
+        model=model,
+        provider=provider.name,
+        policy=settings.policy,
+        wire=wire,
+        count=count,
+        tokenizer=tokenizer,
+        window=window,
+        budget=min(window - reserve, traits.input_cap or window),
+        reserve=reserve,
+        ratio=traits.ratio,
+        max_size=max(1, provider.max_size - measured([settings.system, tools, resources], "system")[1]),
+        max_media=traits.max_media,
+        prefix={
+            "system": count(system_text) + _REQUEST_FRAMING,
+            "tools": sum(count(as_json(tool)) + _TOOL_FRAMING for tool in (*tools, *schemas)),
+            "resources": count(resources) + _REQUEST_FRAMING * bool(resources),
+        },
+        frame=frame,
+        binds_reasoning=traits.binds_reasoning,
+        needs_reasoning=traits.needs_reasoning(options.get("thinking")),
+        forgets_reasoning=traits.forgets_reasoning,
+        can_recall=can_recall,
+        cache=cache,
+        settings=stored,
+        settings_hash=hash_settings(stored),
+    )
+
+
+def _tools(format: Format, settings: Settings) -> tuple[list[Json], bool, bool]:
+    """The tools in a stable order; whether ebbtide answers the recall tools; whether the model has them."""
+    tools = list[Json]()
+    for position, tool in enumerate(settings.tools):
+        try:
+            tools += format.split_tool(tool)
+        except Malformed as fault:
+            raise fault.public(f"tools[{position}]") from None
+    own = {name for tool in tools for name in format.tool_names(tool)}
+    wanted = format.takes_functions(tools) if settings.recall is None else settings.recall
+    offered = wanted and not own & RECALL_NAMES
+    recall = [format.tool(**tool) for tool in recall_tools()] if offered else []
+    tools.sort(key=lambda tool: (format.tool_names(tool), as_json(without_credentials(tool))))
+    return format.gathered_tools([*tools, *recall]), offered, offered or own >= RECALL_NAMES
+
+
+def _cache_profile(format: Format, traits: Traits, key: str) -> CacheProfile:
+    provider = traits.provider
+    if format.name == "anthropic" and provider.markers:
+        return CacheProfile(
+            "explicit", key, traits.cache_minimum, SHORT, provider.offers_hour, takes_ttl=True
+        )
+    mode: Literal["explicit", "automatic", "prefix"] = "automatic" if provider.automatic_cache else "prefix"
+    if traits.breakpoints and format.name.startswith("openai"):
+        mode = "explicit"
+    return CacheProfile(mode, key, traits.cache_minimum, provider.cache_lifetime)
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:12]

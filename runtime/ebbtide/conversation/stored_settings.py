@@ -1,0 +1,71 @@
+"""A handle's settings, and the shape in which they are stored. The stored names are on users' disks."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from ebbtide_actors.model.policy import Policy
+from ebbtide_actors.transcript.stored import pin, unpin
+
+from ..stores.credentials import without_credentials
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    format: str
+    model: str
+    provider: str | None = None
+    window: int | None = None
+    options: Any = None
+    system: Any = None
+    tools: Any = ()
+    resources: Any = None
+    policy: Policy = Policy()
+    recall: bool | None = None
+
+
+class _StoredPolicy(Struct):
+    warning_ratio: float
+    compact_ratio: float
+    hard_ratio: float
+    target_ratio: float
+    recent_tail_ratio: float
+    summary_ratio: float
+    evidence_ratio: float
+    hysteresis_ratio: float
+    min_recent_messages: int
+    keep_turns: int
+    tool_result_max_age: float
+    max_output_size: int
+    read_tools: list[str]
+    cache_ttl: str
+    summary_timeout: float
+
+
+class _StoredSettings(Struct):
+    format: str
+    model: str
+    provider: str | None
+    window: int | None
+    options: Any
+    system: Any
+    tools: Any
+    resources: Any
+    policy: _StoredPolicy
+    recall: bool | None
+
+
+def encode_settings(settings: Settings) -> bytes:
+    stored = pin(
+        _StoredSettings,
+        settings,
+        options=without_credentials(settings.options),
+        tools=without_credentials(settings.tools),
+        policy=pin(_StoredPolicy, settings.policy),
+    )
+    return msgspec.json.encode(stored)
+
+
+def decode_settings(document: bytes) -> Settings:
+    stored = msgspec.json.decode(document, type=_StoredSettings)
+    return unpin(Settings, stored, policy=unpin(Policy, stored.policy))

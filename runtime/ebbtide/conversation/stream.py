@@ -1,0 +1,123 @@
+"""Passes a provider's events straight through, and records the reply that they add up to."""
+
+import inspect
+from collections.abc import AsyncIterable, Awaitable, Callable
+from contextlib import suppress
+from types import TracebackType
+from typing import Any, Generic, Self, TypeVar
+
+import anyio
+
+from ebbtide_actors.model.errors import Error, InvalidMessage
+
+from ..assembler.wire import Wire
+from ..formats.base import INTERRUPTED, Response
+from ..formats.normalize import repaired
+from .reply import Reply
+
+E = TypeVar("E")
+
+_SAVE_SECONDS, _CLOSE_SECONDS = 30, 5
+_MISSHAPEN = (LookupError, TypeError, AttributeError)
+# By name, since the HTTP libraries are the application's and not ours to import.
+_BROKEN_CONNECTION = frozenset(
+    (
+        *("OSError", "EOFError", "TransportError", "APIConnectionError", "StreamError", "ClientPayloadError"),
+        *(
+            "ClientConnectionError",
+            "BrokenResourceError",
+            "ClosedResourceError",
+            "EndOfStream",
+            "IncompleteRead",
+        ),
+    )
+)
+
+
+class Stream(Generic[E]):
+    """Leaving the block, however that happens, closes the upstream and stores what there is to store."""
+
+    def __init__(
+        self, events: AsyncIterable[E], wire: Wire, record: Callable[[Response], Awaitable[Reply]]
+    ) -> None:
+        self._source, self._events = events, aiter(events)
+        self._wire, self._record = wire, record
+        self._accumulator = wire.format.accumulator()
+        self._feed = self._accumulator.feed
+        self._reply: Reply | None = None
+        self._ended = False
+
+    @property
+    def error(self) -> Any:
+        """The provider's error, if it sent one; `recover` takes it."""
+        return self._accumulator.error
+
+    @property
+    def reply(self) -> Reply:
+        if self._reply is None:
+            raise Error(
+                "the provider sent an error; see stream.error"
+                if self.error
+                else "the stream has no reply yet"
+            )
+        return self._reply
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            await self._end()
+        except Error:
+            if error is None:  # else the caller's own exception matters more
+                raise
+        finally:
+            with anyio.move_on_after(_CLOSE_SECONDS, shield=True):
+                for upstream in {id(item): item for item in (self._events, self._source)}.values():
+                    close = getattr(upstream, "aclose", None) or getattr(upstream, "close", None)
+                    with suppress(Exception):
+                        if close and inspect.isawaitable(closing := close()):
+                            await closing
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> E:
+        try:
+            event = await self._events.__anext__()
+        except StopAsyncIteration:
+            await self._end()
+            raise
+        except Exception as error:
+            if _BROKEN_CONNECTION.isdisjoint(kind.__name__ for kind in type(error).__mro__):
+                self._accumulator.error = error
+            raise
+        try:
+            self._feed(event)
+        except _MISSHAPEN as error:
+            raise self._foreign() from error
+        return event
+
+    def _foreign(self) -> InvalidMessage:
+        self._ended = True
+        return InvalidMessage(f"event: not an event of the {self._wire.format.name} format, or out of order")
+
+    async def _end(self) -> None:
+        if self._ended or self.error:
+            return
+        self._ended = True
+        try:
+            response = self._response()
+        except _MISSHAPEN as error:
+            raise self._foreign() from error
+        with anyio.fail_after(_SAVE_SECONDS, shield=True):
+            self._reply = await self._record(response)
+
+    def _response(self) -> Response:
+        if whole := self._accumulator.whole():
+            return self._wire.read_response(whole)
+        text = repaired(self._accumulator.text())
+        said = [self._wire.format.text_message("assistant", text)] if text.strip() else []
+        return Response(said, INTERRUPTED, self._accumulator.usage(), "cut")

@@ -1,0 +1,1 @@
+"""Reads back what has left the window."""

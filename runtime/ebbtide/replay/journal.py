@@ -1,0 +1,57 @@
+"""Notes the runtime's events during a replay, against the requests that they came before."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+import anyio
+
+from ebbtide_actors.model.events import CompactionApplied, Event, OutputOffloaded, RequestAssembled
+
+from .. import Runtime
+from .report import Compaction
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.compactions: list[Compaction] = []
+        self.offloaded_outputs = 0
+        self._requests = 0
+        self._progress = anyio.Event()
+
+    async def keep(self, runtime: Runtime, play: Callable[[], Awaitable[int]]) -> None:
+        """Listens while `play` runs, and until the events of all the requests that it reports are in."""
+        failure = None
+        async with (
+            runtime.subscribe(CompactionApplied, OutputOffloaded, RequestAssembled) as events,
+            anyio.create_task_group() as tasks,
+        ):
+            tasks.start_soon(self._listen, events)
+            try:
+                requests = await play()
+                while self._requests < requests:
+                    self._progress = anyio.Event()
+                    await self._progress.wait()
+            except Exception as error:  # raised below, where no task group wraps it
+                failure = error
+            tasks.cancel_scope.cancel()
+        if failure:
+            raise failure
+        self.compactions = [entry for entry in self.compactions if entry.request < self._requests]
+
+    async def _listen(self, events: AsyncIterator[Event]) -> None:
+        async for event in events:
+            if isinstance(event, RequestAssembled):
+                self._requests += 1
+                self._progress.set()
+            elif isinstance(event, OutputOffloaded):
+                self.offloaded_outputs += 1
+            elif isinstance(event, CompactionApplied):
+                self.compactions.append(
+                    Compaction(
+                        self._requests,
+                        event.trigger,
+                        event.applied_strategies,
+                        event.tokens_before,
+                        event.tokens_after,
+                        event.messages_removed,
+                    )
+                )

@@ -1,0 +1,1 @@
+"""Counts text and media."""
