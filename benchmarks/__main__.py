@@ -14,8 +14,8 @@ from pathlib import Path
 
 from rich.console import Console
 
-from . import postgres, report, sections, targets
-from .common import Config, Table, in_child
+from .harness import postgres, report, sections, targets
+from .harness.common import Config, Table, in_child
 
 
 def parse() -> argparse.Namespace:

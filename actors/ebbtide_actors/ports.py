@@ -1,85 +1,26 @@
 """What the actors need from their host."""
 
 import hashlib
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Literal, Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Literal, Protocol, TypeVar
 
 from msgspec import Struct
 
 from .model.errors import StoreError
-from .model.message import Counts, Json, Message
-from .model.policy import Policy
-from .model.view import Snapshot
+from .model.message import Json
+from .model.setup import Setup
 
 T = TypeVar("T")
-Counter = Callable[[str], int]
 
 
-class SummaryJob(Struct, frozen=True):
-    """One call to a summariser: `params` for the conversation's own model, or `text` for any other."""
+class Session(Protocol):
+    """One conversation under one handle's settings. Every message about a conversation carries one."""
 
-    params: Json
-    text: str
-    format: str
-    max_tokens: int
+    @property
+    def name(self) -> str: ...
 
-
-Summarizer = Callable[[SummaryJob], Awaitable[Any]]
-
-
-class RejectedSummary(Exception):
-    """The summariser's answer must not enter the view. The argument says why."""
-
-
-class Wire(Protocol):
-    """One wire format, under one conversation's settings."""
-
-    def parse(self, message: Json) -> Message: ...
-
-    def count(self, message: Message, sampled: bool = False) -> Counts: ...
-
-    def summary_job(self, view: Snapshot | None, prompt: str, text: str, max_tokens: int) -> SummaryJob:
-        """A request that adds `prompt` to `view`, or that holds `prompt` alone."""
-
-    def summary_text(self, answer: Any) -> str:
-        """Raises `RejectedSummary` for a reply that was cut off or that calls a tool."""
-
-
-class CacheProfile(Struct, frozen=True):
-    mode: Literal["explicit", "automatic", "prefix"] = "prefix"
-    key: str = ""
-    minimum: int = 1024
-    lifetime: float | None = None  # seconds after which an entry is known to be gone
-    offers_hour: bool = False
-    takes_ttl: bool = False
-
-
-class Setup(Struct, frozen=True, kw_only=True, eq=False):
-    """A conversation's settings, as the actors need them. Conversations with equal settings share one."""
-
-    format: str
-    model: str
-    provider: str = ""
-    policy: Policy
-    wire: Wire
-    count: Counter
-    tokenizer: str
-    window: int
-    budget: int
-    reserve: int = 0
-    ratio: float = 1.0  # the model family's tokens for one of ours
-    max_size: int = 1 << 60
-    max_media: int = 1 << 30
-    prefix: dict[str, int] = {}  # tokens of the system prompt, the tools and the resources
-    frame: dict[str, str] = {}  # their digests, in the order in which providers cache them
-    binds_reasoning: bool = False  # signed reasoning is void once anything before it changes
-    needs_reasoning: bool = False  # an open tool round must start with reasoning
-    forgets_reasoning: bool = False  # the provider drops reasoning at each new user turn
-    can_recall: bool = False
-    cache: CacheProfile = CacheProfile()
-    summarizer: Summarizer | None = None
-    settings: bytes = b""  # as stored, for `Runtime.get`
-    settings_hash: bytes = b""
+    @property
+    def setup(self) -> Setup: ...
 
 
 def hash_settings(settings: bytes) -> bytes:
@@ -161,6 +102,12 @@ class Store(Protocol):
         """Does nothing if the conversation exists."""
 
     def commit(self, commits: Sequence[Commit]) -> list[Outcome]: ...
+
+    def fork(
+        self, source_key: int, revision: int, new_name: str, length: int, base: bytes, settings: bytes
+    ) -> None: ...
+
+    def delete(self, name: str) -> None: ...
 
     def acquire(self, lease: Lease, seconds: float) -> bool: ...
 

@@ -1,8 +1,7 @@
 """ebbtide keeps an LLM conversation inside its context window."""
 
-from ebbtide_actors.cache_planner.rules import CachePlan
 from ebbtide_actors.compactor.checkpoint.evidence import Evidence
-from ebbtide_actors.compactor.planning.plan import CompressionResult
+from ebbtide_actors.messages import CompressionResult
 from ebbtide_actors.model.errors import (
     Conflict,
     Error,
@@ -25,12 +24,12 @@ from ebbtide_actors.model.events import (
     UsageRecorded,
 )
 from ebbtide_actors.model.policy import Policy
-from ebbtide_actors.model.usage import Usage
-from ebbtide_actors.ports import SummaryJob
+from ebbtide_actors.model.setup import SummaryJob
+from ebbtide_actors.model.usage import CachePlan, Usage
 
-from .assembler.request import Request
 from .conversation.handle import Conversation
 from .conversation.reply import Reply, ToolCall
+from .conversation.request import Request
 from .conversation.status import Status
 from .conversation.stream import Stream
 from .recall.search import Hit
@@ -75,3 +74,6 @@ __all__ = [
     "WindowTooSmall",
     "recall_tools",
 ]
+
+for _name in __all__:  # so that tracebacks and help() show the name that users import
+    globals()[_name].__module__ = __name__

@@ -3,39 +3,53 @@
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing
 from functools import partial
-from types import TracebackType
 from typing import Any, Self
 
 import anyio
 import msgspec
-from msgspec import structs
 
+from ebbtide_actors.kernel.memory import Memory
 from ebbtide_actors.kernel.threads import Workers
 from ebbtide_actors.model.errors import Error, StoreError
 from ebbtide_actors.model.events import Event
 from ebbtide_actors.model.policy import Policy
-from ebbtide_actors.ports import Reading, Summarizer
+from ebbtide_actors.model.setup import Summarizer
+from ebbtide_actors.ports import Reading
 from ebbtide_actors.telemetry.subscription import Subscription
-from ebbtide_actors.transcript.actor import Evict
+from ebbtide_actors.transcript.commands import Delete, Open
 
 from .conversation.handle import Conversation
+from .conversation.session import Sessions
 from .conversation.stored_settings import Settings, decode_settings
 from .formats.normalize import checked_id
 from .recall.log_reader import searchable_text
 from .stores import open_store
-from .supervisor import Host
+from .supervisor import Supervisor
 from .tokens.text import Tokenizer, load_tokenizer
 
 _DEFAULT_POLICY = Policy()
 
 
 class Runtime:
-    """Use with `async with`, once for the life of the server.
+    """Owns the store, the threads and the five actors. Use it with `async with`, once for each process.
 
-    `memory` is about how many bytes of conversations stay loaded. `max_summaries` bounds concurrent
-    summariser calls. With `read_only`, the store is never created or written.
+    Args:
+        store: A SQLite path, ":memory:" or a postgresql:// URL.
+        tokenizer: A tiktoken encoding, "estimate", or a callable from text to a count.
+        summarizer: An async callable that takes a `SummaryJob`, and returns text or a provider's response.
+        clock: Dates messages and pauses, in seconds.
+        memory: About how many bytes stay loaded.
+        max_summaries: How many summariser calls may run at once.
+        read_only: Never creates or writes the store.
+
+    Raises:
+        StoreError: On entering, if the store cannot be opened; from any call, if it fails.
+        Error: From any call, if the runtime is not running, or belongs to another event loop or process.
+        ValueError: `tokenizer` or `max_summaries` is not valid.
+
+    Leaving the block, by cancellation too, finishes accepted writes, cancels summaries and joins the threads.
     """
 
     def __init__(
@@ -54,36 +68,35 @@ class Runtime:
         self._open_store = partial(open_store, store, searchable_text, read_only=read_only, clock=clock)
         self._tokenizer, self._summarizer, self._clock = tokenizer, summarizer, clock
         self._memory, self._max_summaries = memory, max_summaries
-        self._running: Host | None = None
+        self._running: Sessions | None = None
         self._exit = AsyncExitStack()
 
     @property
-    def _host(self) -> Host:
+    def _sessions(self) -> Sessions:
         if self._running is None:
             raise Error("the runtime is not running; use it with `async with`")
-        self._running.check_caller()
+        self._running.supervisor.check_caller()
         return self._running
 
     async def __aenter__(self) -> Self:
         if self._running:
             raise Error("the runtime is already running")
         async with AsyncExitStack() as stack:
-            workers, stores = Workers(), list[Any]()
-            stack.push_async_callback(_release, workers, stores)
+            workers, opened = Workers(), ExitStack()
+            stack.push_async_callback(workers.aclose, opened.close)
             tokenizer = await workers.bulk.run(load_tokenizer, self._tokenizer)
             # Noted by the thread itself, so that it is closed even if this call is cancelled meanwhile.
-            await workers.bulk.run(lambda: stores.append(self._open_store()))
-            host = Host(stores[0], workers, tokenizer, self._clock, self._memory, self._max_summaries)
-            host.start(await stack.enter_async_context(anyio.create_task_group()))
-            stack.push_async_callback(host.stop)
-            self._running, self._exit = host, stack.pop_all()
+            store = await workers.bulk.run(lambda: opened.enter_context(closing(self._open_store())))
+            memory = Memory(self._memory)
+            supervisor = Supervisor(store, workers, self._clock, memory, self._max_summaries)
+            supervisor.start(await stack.enter_async_context(anyio.create_task_group()))
+            stack.push_async_callback(supervisor.stop)
+            self._running, self._exit = Sessions(supervisor, memory, tokenizer), stack.pop_all()
         return self
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._running:
-            self._running.check_caller()
+            self._running.supervisor.check_caller()
         self._running = None
         await self._exit.aclose()  # the task group never sees the caller's exception, so never wraps it
 
@@ -103,7 +116,28 @@ class Runtime:
         summarizer: Summarizer | None = None,
         recall: bool | None = None,
     ) -> Conversation:
-        """Opens or creates a conversation; cheap enough for every HTTP request."""
+        """Opens or creates a conversation, and stores these settings. Cheap enough for every HTTP request.
+
+        Args:
+            id: Any text of up to 512 characters.
+            format: "anthropic", "openai-chat", "openai-responses" or "gemini". It cannot change later.
+            model: The model's name, as the provider takes it.
+            provider: A name or a base URL. By default the model's name decides.
+            window: The context window in tokens. By default the model's.
+            options: The SDK's other arguments. Their output limit is reserved out of the window.
+            system: The system prompt, in the provider's own shape.
+            tools: Tool definitions, in the provider's own shape.
+            resources: Names and texts of documents that stand in every request.
+            policy: When to compact, and how much to keep.
+            summarizer: Overrides the runtime's.
+            recall: Whether the model gets the recall tools. By default it does if it has any tools.
+
+        Raises:
+            ValueError: A setting is not valid, the window is unknown, or the stored format is another.
+            WindowTooSmall: The output limit leaves no room for input.
+
+        If cancelled, the conversation may have been created.
+        """
         settings = Settings(
             format=format,
             model=model,
@@ -116,65 +150,67 @@ class Runtime:
             policy=policy,
             recall=recall,
         )
-        chat, setup = await self._handle(checked_id(id, "id"), settings, summarizer)
-        await self._host.ask(id, setup, opens=True)
-        return chat
-
-    async def _handle(
-        self, id: str, given: Settings, summarizer: Summarizer | None
-    ) -> tuple[Conversation, Any]:
-        host = self._host
-        settings, setup = await host.setup(given)
-        if summarizer := summarizer or self._summarizer:
-            setup = structs.replace(setup, summarizer=summarizer)
-        return Conversation(host, id, settings, setup), setup
+        session = await self._sessions.open(
+            checked_id(id, "id"), settings, summarizer=summarizer or self._summarizer
+        )
+        await session.supervisor.command(Open(session))
+        return Conversation(session)
 
     async def get(self, id: str) -> Conversation | None:
-        """A stored conversation with its last settings and the runtime's summariser, or None."""
+        """A handle on the conversation `id`, or None. It only reads.
+
+        The handle has the last stored settings, which hold no credentials, and the runtime's summariser.
+
+        Raises:
+            InvalidMessage: `id` is no string, or is empty.
+        """
         checked_id(id, "id")
 
         def look(reading: Reading) -> bytes | None:
             head = reading.head(id)
             return reading.document(head.key, "settings") or b"" if head else None
 
-        stored = await self._host.workers.readers.run(self._host.store.read, look)
+        supervisor = self._sessions.supervisor
+        stored = await supervisor.workers.readers.run(supervisor.store.read, look)
         if stored is None:
             return None
         try:
             settings = decode_settings(stored)
         except msgspec.DecodeError:
             raise StoreError("the stored settings are damaged") from None
-        return (await self._handle(id, settings, None))[0]
+        return Conversation(await self._sessions.open(id, settings, summarizer=self._summarizer))
 
     async def conversations(self) -> list[str]:
-        return await self._host.workers.readers.run(self._host.store.names)
+        """The id of every stored conversation, sorted. It only reads."""
+        supervisor = self._sessions.supervisor
+        return await supervisor.workers.readers.run(supervisor.store.names)
 
     async def delete(self, id: str) -> None:
-        """Removes everything stored for a conversation. A write through an old handle starts a new one."""
-        host = self._host
-        await host.workers.bulk.run(host.store.delete, checked_id(id, "id"))
-        host.compactor.cancel_summary(id)
-        host.transcript.tell(Evict(id))
+        """Removes everything stored for the conversation `id`, if there is one.
+
+        Old handles then read an empty conversation, and a write through one starts a new one.
+        If cancelled, it may have been done.
+        """
+        await self._sessions.supervisor.command(Delete(checked_id(id, "id")))
 
     @asynccontextmanager
     async def subscribe(
         self, *event_types: type[Event], conversation: str | None = None
     ) -> AsyncIterator[AsyncIterator[Event]]:
-        """This process's events. A subscriber that falls behind loses the oldest, and gets `Lagged`."""
+        """With `async with`: this process's events, until the block or the runtime ends.
+
+        A subscriber that falls behind loses the oldest, and gets `Lagged`. Cancelling it affects nobody else.
+
+        Args:
+            event_types: The classes wanted; by default all.
+            conversation: An id, to hear of that conversation alone.
+
+        Raises:
+            TypeError: One of `event_types` is no event class.
+        """
         if not all(isinstance(kind, type) and issubclass(kind, Event) for kind in event_types):
             raise TypeError("subscribe takes event classes, such as ebbtide.CompactionApplied")
-        telemetry, subscription = self._host.telemetry, Subscription(event_types, conversation)
-        telemetry.subscribe(subscription)
-        try:
-            yield subscription
-        finally:
-            telemetry.unsubscribe(subscription)
-
-
-async def _release(workers: Workers, stores: list[Any]) -> None:
-    def close_stores() -> None:
-        for store in stores:
-            store.close()
-
-    with anyio.CancelScope(shield=True):
-        await workers.aclose(close_stores)
+        with self._sessions.supervisor.telemetry.subscribed(
+            Subscription(event_types, conversation)
+        ) as events:
+            yield events

@@ -4,10 +4,12 @@ import hashlib
 import inspect
 import logging
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +19,16 @@ from msgspec import Struct, structs
 
 from ebbtide_actors.budget.rules import gauge, too_small
 from ebbtide_actors.compactor.planning import plan
-from ebbtide_actors.compactor.planning.plan import CompressionResult
 from ebbtide_actors.compactor.planning.strategies import STRATEGIES, Draft, llm_summarize
-from ebbtide_actors.compactor.summary import jobs as summaries
+from ebbtide_actors.compactor.summary.jobs import reason
+from ebbtide_actors.compactor.summary.rounds import T, summarise
 from ebbtide_actors.kernel.logs import log
+from ebbtide_actors.messages import CompressionResult
 from ebbtide_actors.model.errors import InvalidMessage, StoreError
 from ebbtide_actors.model.message import Call, Entry, Json, Stamp
 from ebbtide_actors.model.policy import Policy
+from ebbtide_actors.model.setup import Setup, SummaryJob
 from ebbtide_actors.model.view import Snapshot, Summary, messages_in
-from ebbtide_actors.ports import Setup, SummaryJob
 from ebbtide_actors.transcript import changes, records
 from ebbtide_actors.transcript.edits import Builder, CloseCalls, advance
 
@@ -39,6 +42,16 @@ _TARGET_OF_THRESHOLD = 0.725  # the default threshold gives the runtime's defaul
 
 
 class ContextState(Struct, frozen=True):
+    """Where a `ContextManager` stands.
+
+    Attributes:
+        messages: As `get_messages` gives them.
+        token_count: Their size.
+        compressed_rounds: How many compressions have changed them.
+        truncated_outputs: The files that hold shortened results whole.
+        last_compression_at: By the manager's clock; None before the first.
+    """
+
     messages: list[Json]
     token_count: int
     compressed_rounds: int
@@ -49,7 +62,10 @@ class ContextState(Struct, frozen=True):
 class ProgressiveCompressor:
     """Runs the four strategies, cheapest first, and stops once the messages are under the target.
 
-    `summarizer` takes a `SummaryJob` and returns text or a provider's response; it may be async.
+    Args:
+        max_output_size: The bytes past which a result is shortened.
+        truncated_output_dir: Where shortened results are saved whole.
+        summarizer: Takes a `SummaryJob`, and returns text or a provider's response. It may be async.
     """
 
     def __init__(
@@ -64,14 +80,35 @@ class ProgressiveCompressor:
     def compress(
         self, messages: Sequence[Any], max_tokens: int = 128_000, **settings: Any
     ) -> CompressionResult:
-        """The result carries the new list; `messages` is not changed. `settings` are `ContextManager`'s."""
+        """Compresses a list in one call, and raises as `ContextManager` does. The result has the new list.
+
+        Args:
+            messages: Left as they are.
+            max_tokens: The room for them.
+            settings: Further arguments of `ContextManager`.
+        """
         manager = ContextManager(max_tokens, compressor=self, **settings)
         manager.add_message(*messages)
         return manager.compress()
 
 
 class ContextManager:
-    """Holds one conversation in memory. Not thread-safe."""
+    """Holds one conversation in memory, for code with no event loop. Its calls block. Not thread-safe.
+
+    Args:
+        max_tokens: The room for the messages.
+        compression_threshold: The share of that room at which `needs_compression` turns true.
+        keep_turns: Older turns may be folded.
+        tool_result_max_age_ms: After this, results of read tools may be cleared.
+        compressor: Sets the output size, the folder and the summariser.
+        format: As for `Runtime.conversation`.
+        model: Selects the rules for reasoning and media.
+        tokenizer: As for `Runtime`.
+        clock: As for `Runtime`.
+
+    Raises:
+        ValueError: An argument is out of range.
+    """
 
     def __init__(
         self,
@@ -116,6 +153,7 @@ class ContextManager:
         self.clear()
 
     def clear(self) -> None:
+        """Forgets every message. Saved files stay."""
         self._view, self._rendering = Snapshot(), self._wire.rendering()
         self._unsummarised: list[Entry] = []
         self._calls: dict[tuple[str, str], Call] = {}  # so that a result may come after its call was folded
@@ -124,6 +162,12 @@ class ContextManager:
         self._in_reply = False  # in some formats a reply is several messages
 
     def add_message(self, *messages: Any) -> None:
+        """Adds all of `messages` or none.
+
+        Raises:
+            InvalidMessage: One is malformed, or a result answers no call.
+            LimitExceeded: One is too large.
+        """
         arrivals = [self._wire.admit(message, f"messages[{at}]") for at, message in enumerate(messages)]
         stamps = [Stamp(self._clock())] * len(arrivals)
         try:
@@ -153,6 +197,7 @@ class ContextManager:
             self._view = advance(self._view, self._view.revision + 1, (), [CloseCalls()])
 
     def get_messages(self) -> list[Json]:
+        """The messages to send, as a copy that is yours to edit."""
         self._close_abandoned_calls()
         messages = msgspec.to_builtins(self._rendering.render(self._view).items)  # a deep copy
         return [
@@ -161,20 +206,28 @@ class ContextManager:
         ]
 
     def get_token_count(self) -> int:
+        """The size of `get_messages`, by the tokenizer."""
         return self._view.load.tokens
 
     def needs_compression(self) -> bool:
+        """Whether the messages have reached the threshold."""
         return self.get_token_count() >= self.max_tokens * self.compression_threshold
 
     @property
     def state(self) -> ContextState:
+        """The messages, with the figures of the compressions so far."""
         messages, view = self.get_messages(), self._view
         return ContextState(
             messages, view.load.tokens, view.compactions, list(self._saved), self._compressed_at
         )
 
     def compress(self) -> CompressionResult:
-        """Raises `WindowTooSmall`, and changes nothing, if what may not be touched is over `max_tokens`."""
+        """Brings the messages under the target. If the summariser fails, it goes on without it.
+
+        Raises:
+            WindowTooSmall: What may not be touched is over `max_tokens`. Nothing has changed.
+            StoreError: A shortened result cannot be saved. Nothing has changed.
+        """
         self._close_abandoned_calls()
         before = self._view
         proposal = self._plan() if before.steps else None
@@ -199,30 +252,44 @@ class ContextManager:
             hint="",
             shows_handles=False,
         )
-        for strategy in STRATEGIES:
-            draft = strategy(self._summarised(draft) if strategy is llm_summarize else draft)
-            proposal = plan.propose(draft)
-            if proposal.cost <= draft.room.target:
-                return proposal
-        return plan.conclude(draft)
+        strategies = (*STRATEGIES[:-1], lambda draft: llm_summarize(self._summarised(draft)))
+        return plan.plan(draft, strategies, stop_at_target=True)
 
     def _summarised(self, draft: Draft) -> Draft:
         """The draft with a summary; without one if the summariser fails, so that the fold still happens."""
-        summarizer, view = self.compressor.summarizer, self._view
-        if not summarizer or not (draft.cut or draft.folds_something(draft.tail)):
+        if not self.compressor.summarizer or not (draft.cut or draft.folds_something(draft.tail)):
             return draft
-        upto = summaries.settled_view(view)[1]
         try:
-            while entries := [entry for entry in self._unsummarised if entry.index < upto]:
-                piece = summaries.next_piece(view, self._setup, view.summary, entries, None)
-                if inspect.isawaitable(answer := summarizer(piece.job)):
-                    answer = _wait_for(answer, self._setup.policy.summary_timeout)
-                summary = Summary(piece.upto, view.generation, summaries.accept(answer, piece, self._setup))
-                self._view = view = structs.replace(view, summary=summary)
-                self._unsummarised = [entry for entry in self._unsummarised if entry.index >= piece.upto]
+            with suppress(StopIteration):  # this desk never suspends, so one step runs the loop to its end
+                summarise(_Desk(self), self._setup, self._view, None, manual=True).send(None)
         except Exception as error:
-            log(logging.WARNING, "CompactionFailed", reason=summaries.reason(error))
-        return structs.replace(draft, summary=view.summary)
+            log(logging.WARNING, "CompactionFailed", reason=reason(error))
+        return structs.replace(draft, summary=self._view.summary)
+
+
+class _Desk(Struct):
+    manager: ContextManager
+    turn: AbstractAsyncContextManager[object] = nullcontext()
+    most_pieces: int = sys.maxsize
+
+    async def read(self) -> Snapshot:
+        return self.manager._view
+
+    def log(self, start: int, stop: int) -> list[Entry]:
+        return [entry for entry in self.manager._unsummarised if entry.index < stop]
+
+    async def run(self, function: Callable[..., T], *args: Any) -> T:
+        return function(*args)
+
+    async def call(self, job: SummaryJob) -> Any:
+        assert self.manager.compressor.summarizer
+        answer = self.manager.compressor.summarizer(job)
+        return _wait_for(answer, _DEFAULTS.summary_timeout) if inspect.isawaitable(answer) else answer
+
+    async def keep(self, summary: Summary) -> None:
+        manager = self.manager
+        manager._view = structs.replace(manager._view, summary=summary)
+        manager._unsummarised = [entry for entry in manager._unsummarised if entry.index >= summary.upto]
 
 
 def _path_for(folder: Path, entry: Entry, slot: int) -> Path:

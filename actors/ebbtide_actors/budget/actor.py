@@ -1,54 +1,59 @@
-"""The budget monitor: tracks each conversation's level and wakes the compactor."""
+"""The budget monitor: owns each conversation's level, the hard limit, and what usage teaches about counts."""
 
 from collections.abc import Callable
 
-from msgspec import Struct
-
-from ..kernel.mailbox import Actor, Forget
+from ..kernel.mailbox import Actor
+from ..messages import Admit, Admitted, Changed, Forget, Measure, Measured, Refused, Threshold, Truncated
 from ..model.errors import Error
 from ..model.events import BudgetLevelChanged, Event, Level
-from ..model.view import Snapshot
-from ..ports import Setup
 from . import rules
 
-
-class Changed(Struct, frozen=True):
-    conversation: str
-    snapshot: Snapshot
-    setup: Setup
+Message = Changed | Truncated | Forget | Admit | Measure | Refused
 
 
-class Threshold(Struct, frozen=True):
-    """The conversation is past the warning mark, or has just come back under it."""
-
-    conversation: str
-    snapshot: Snapshot
-    setup: Setup
-    level: Level
-    tokens: int
-
-
-class BudgetMonitor(Actor[Changed | Forget]):
+class BudgetMonitor(Actor[Message]):
     def __init__(
-        self, publish: Callable[[Event], None], threshold: Callable[[Threshold | Forget], None]
+        self,
+        publish: Callable[[Event], None],
+        to_planner: Callable[[Admitted | Measured | Forget], None],
+        to_compactor: Callable[[Threshold | Truncated | Forget], None],
     ) -> None:
         super().__init__()
-        self._publish, self._threshold = publish, threshold
-        self._raised: dict[str, Level] = {}
+        self._publish, self._to_planner, self._to_compactor = publish, to_planner, to_compactor
+        self._levels: dict[str, Level] = {}
 
-    def handle(self, message: Changed | Forget) -> None:
-        name = message.conversation
-        previous = self._raised.pop(name, "ok")
-        if isinstance(message, Forget):  # passed on from here, so that no threshold can come after it
-            return self._threshold(message)
-        reading = rules.gauge(message.snapshot, message.setup)
-        level = rules.level(message.snapshot, message.setup, reading)
-        if level != "ok":
-            self._raised[name] = level
-        if level != previous:
-            self._publish(BudgetLevelChanged(name, level, previous, reading.tokens, reading.budget))
-        if level != "ok" or previous != "ok":
-            self._threshold(Threshold(name, message.snapshot, message.setup, level, reading.tokens))
+    def handle(self, message: Message) -> None:
+        match message:
+            case Changed():
+                self._watch(message)
+            case Admit(session, snapshot, refusals):
+                gauged = rules.gauge(snapshot, session.setup)
+                if refusal := rules.refusal(snapshot, session.setup, gauged, refusals):
+                    message.reply.settle(refusal)
+                else:
+                    self._to_planner(Admitted(session, snapshot, refusals, gauged, reply=message.reply))
+            case Measure(session, meter, sent, report):
+                learned = rules.calibrate(meter.calibration, session.setup, sent, report.occupancy)
+                output = rules.in_our_tokens(learned, session.setup, report.usage.output_tokens)
+                self._to_planner(Measured(session, meter, sent, report, learned, output, reply=message.reply))
+            case Refused(session, snapshot, sent, overflow):
+                lesson = rules.learn_from_overflow(snapshot, session.setup, sent, overflow)
+                message.reply.keep((*lesson, not rules.is_output_to_blame(sent, overflow)))
+            case Truncated():
+                self._to_compactor(message)
+            case Forget(name):
+                self._levels.pop(name, None)
+                self._to_planner(message)
+                self._to_compactor(message)
 
     def reset(self, error: Error) -> None:
-        self._raised.clear()
+        self._levels.clear()
+
+    def _watch(self, news: Changed) -> None:
+        name, setup = news.session.name, news.session.setup
+        gauged, previous = rules.gauge(news.snapshot, setup), self._levels.get(name, "ok")
+        level = self._levels[name] = rules.level(news.snapshot, setup, gauged)
+        if level != previous:
+            self._publish(BudgetLevelChanged(name, level, previous, gauged.tokens, gauged.budget))
+        if level != "ok" or previous != "ok":
+            self._to_compactor(Threshold(news.session, news.snapshot, level, gauged.tokens))

@@ -4,35 +4,29 @@ The provider's figure anchors the view that it measured; text added since is sca
 Once the view is edited the anchor is void, and only the ratio and a bounded fixed overhead carry over.
 """
 
-from msgspec import Struct, structs
+from collections.abc import Sequence
 
-from ..model.errors import WindowTooSmall
+from msgspec import structs
+
+from ..messages import CompactFirst
+from ..model.errors import Conflict, Error, WindowTooSmall
 from ..model.events import Level
-from ..model.usage import Anchor, Calibration, Sent
+from ..model.setup import Setup
+from ..model.usage import Anchor, Calibration, Gauge, Overflow, Sent
 from ..model.view import Limit, Snapshot, opening_length
-from ..ports import Setup
 
 _PRIOR_WEIGHT = 40  # tokens of evidence that the family's ratio is worth
 _MEMORY = 20_000  # tokens of evidence that the ratio follows
 _RATIOS = (0.5, 2.5)
 _MOST_OVERHEAD = 0.25  # of the budget
 _LEAST_LIMIT = 1_024
+_RESULT_SHARE = 0.25
+_FORCED_ROUNDS, _MOST_ROUNDS = 3, 50  # for a view that has not grown meanwhile, and in all
 _BESIDE_CONTEXT = 500  # tokens: the smallest checkpoint, and a preview
 
 
-class Gauge(Struct, frozen=True, gc=False):
-    budget: int
-    counted: int  # the whole request in our tokens
-    tokens: int  # the forecast, erring high
-    expected: int  # the same, less reasoning that the provider is expected to drop
-    ratio: float
-    overhead: int  # what the provider adds whatever the view holds
-    max_size: int
-    pressure: float  # the largest share taken of any limit
-
-
-def _calibration(snapshot: Snapshot, setup: Setup) -> Calibration:
-    basis, calibration = f"{setup.model} {setup.tokenizer}", snapshot.meter.calibration
+def _applicable(calibration: Calibration, setup: Setup) -> Calibration:
+    basis = f"{setup.model} {setup.tokenizer}"
     return calibration if calibration.basis == basis else Calibration(basis)
 
 
@@ -66,7 +60,7 @@ def gauge(snapshot: Snapshot, setup: Setup) -> Gauge:
     counted = load.tokens + sum(setup.prefix.values())
     if snapshot.pins:
         counted += sum(pin.tokens for pin in snapshot.pins.values())
-    calibration = _calibration(snapshot, setup)
+    calibration = _applicable(snapshot.meter.calibration, setup)
     anchor, added_ratio = calibration.anchor, _ratio(calibration, setup)
     ratio, overhead, dropped = added_ratio, 0.0, 0
     if anchor:
@@ -84,45 +78,63 @@ def gauge(snapshot: Snapshot, setup: Setup) -> Gauge:
     )
 
 
-def level(snapshot: Snapshot, setup: Setup, reading: Gauge) -> Level:
+def level(snapshot: Snapshot, setup: Setup, gauged: Gauge) -> Level:
     policy = setup.policy
-    if reading.pressure >= policy.hard_ratio:
+    if gauged.pressure >= policy.hard_ratio:
         return "hard"
     mark = policy.compact_ratio
-    if (
-        snapshot.compacted_to
-        and reading.tokens < snapshot.compacted_to + policy.hysteresis_ratio * reading.budget
-    ):
+    regrown = snapshot.compacted_to + policy.hysteresis_ratio * gauged.budget
+    if snapshot.compacted_to and gauged.tokens < regrown:
         mark += policy.hysteresis_ratio
-    if reading.pressure >= mark:
+    if gauged.pressure >= mark:
         return "compact"
-    return "warning" if reading.pressure >= policy.warning_ratio else "ok"
+    return "warning" if gauged.pressure >= policy.warning_ratio else "ok"
+
+
+def refusal(
+    snapshot: Snapshot, setup: Setup, gauged: Gauge, earlier: Sequence[CompactFirst]
+) -> CompactFirst | Error | None:
+    """None under the hard limit. Over it, an order to compact, for as long as that can help."""
+    if gauged.pressure < setup.policy.hard_ratio:
+        return None
+    order = CompactFirst("hard-limit", (snapshot.length, snapshot.steps[-1].born if snapshot.steps else 0))
+    if earlier.count(order) == _FORCED_ROUNDS:
+        return too_small(snapshot, setup)
+    if len(earlier) == _MOST_ROUNDS:
+        return Conflict("other callers fill the conversation as fast as it can be compacted")
+    return order
+
+
+def result_cap(snapshot: Snapshot, setup: Setup) -> int:
+    """The most of our tokens that one result may take."""
+    gauged = gauge(snapshot, setup)
+    return int(_RESULT_SHARE * gauged.budget / gauged.ratio)
 
 
 def too_small(snapshot: Snapshot, setup: Setup, **extra: int) -> WindowTooSmall:
     """Names the largest part of a request that cannot be made to fit."""
-    reading, parts = gauge(snapshot, setup), fixed_parts(snapshot, setup)
-    parts = {"messages": reading.counted - sum(parts.values()), **parts, **extra}
+    gauged, parts = gauge(snapshot, setup), fixed_parts(snapshot, setup)
+    parts = {"messages": gauged.counted - sum(parts.values()), **parts, **extra}
     part = max(parts, key=parts.__getitem__)
-    limit = int(reading.budget * setup.policy.hard_ratio)
-    return WindowTooSmall(part, round(parts[part] * reading.ratio), limit)
+    limit = int(gauged.budget * setup.policy.hard_ratio)
+    return WindowTooSmall(part, round(parts[part] * gauged.ratio), limit)
 
 
 def require_room(snapshot: Snapshot, setup: Setup, context: int = 0) -> None:
     """Raises before any history is folded for the sake of a request that can never fit."""
-    reading = gauge(snapshot, setup)
-    room = reading.budget * setup.policy.hard_ratio / reading.ratio
+    gauged = gauge(snapshot, setup)
+    room = gauged.budget * setup.policy.hard_ratio / gauged.ratio
     if context:  # unlike the prefix it can be refused before it is stored, so leave room for the rest
-        room -= context + reading.overhead / reading.ratio + min(_BESIDE_CONTEXT, snapshot.load.tokens + 50)
-    if reading.counted >= room and sum(fixed_parts(snapshot, setup).values()) >= room:
+        room -= context + gauged.overhead / gauged.ratio + min(_BESIDE_CONTEXT, snapshot.load.tokens + 50)
+    if gauged.counted >= room and sum(fixed_parts(snapshot, setup).values()) >= room:
         raise too_small(snapshot, setup, context=context, messages=0)
 
 
-def calibrate(snapshot: Snapshot, setup: Setup, sent: Sent, reported: int) -> Calibration:
-    calibration = _calibration(snapshot, setup)
+def calibrate(calibration: Calibration, setup: Setup, sent: Sent, reported: int) -> Calibration:
+    calibration = _applicable(calibration, setup)
     too_low = reported < max(1, sent.counted // 5)
     too_high = reported > max(setup.window, 3 * sent.forecast)  # a sum over several calls
-    if too_low or too_high or sent.frame.get("model") != setup.frame.get("model"):
+    if too_low or too_high:
         return calibration
     anchor, counted, measured = calibration.anchor, 0, 0
     if anchor is None:
@@ -147,28 +159,18 @@ def in_our_tokens(calibration: Calibration, setup: Setup, reported: int) -> int:
     return round(reported / _ratio(calibration, setup))
 
 
-class Overflow(Struct, frozen=True):
-    """A provider's refusal of a request as too large."""
-
-    in_bytes: bool = False
-    requested: int | None = None
-    maximum: int | None = None
-
-
 def learn_from_overflow(
     snapshot: Snapshot, setup: Setup, sent: Sent, overflow: Overflow
 ) -> tuple[Calibration, Limit]:
     """Puts the refused request past the hard mark, so that the next one is smaller."""
-    calibration, limit = (
-        _calibration(snapshot, setup),
-        _limit(snapshot, setup) or Limit(setup.model, setup.window),
-    )
+    calibration = _applicable(snapshot.meter.calibration, setup)
+    limit = _limit(snapshot, setup) or Limit(setup.model, setup.window)
     if overflow.in_bytes:
         size = max(_LEAST_LIMIT * 8, snapshot.load.size * 3 // 4)
         return calibration, structs.replace(limit, size=min(limit.size or size, size))
     size = sent.forecast
     if overflow.requested:
-        calibration = calibrate(snapshot, setup, sent, overflow.requested)
+        calibration = calibrate(calibration, setup, sent, overflow.requested)
         if calibration.anchor and calibration.anchor.reported == overflow.requested:
             size = overflow.requested
     if maximum := overflow.maximum:

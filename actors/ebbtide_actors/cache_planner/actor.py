@@ -1,73 +1,47 @@
-"""The cache planner: remembers each conversation's last request, and plans the next against it."""
+"""The cache planner: owns each conversation's last request, the TTL, and what pauses teach about it."""
 
 import random
 from collections.abc import Callable
 
-from msgspec import Struct
-
-from ..budget.rules import Gauge
-from ..kernel.mailbox import Actor, Forget, Promise
+from ..kernel.mailbox import Actor
+from ..messages import Admitted, CompactFirst, Forget, Lessons, Measured, Planned
 from ..model.errors import Error
 from ..model.events import CacheMissed, Event
-from ..model.usage import Meter, Report, Sent
-from ..model.view import Snapshot
-from ..ports import Setup
+from ..model.usage import Sent
 from . import rules
 
 
-class Planned(Struct, frozen=True):
-    cache: rules.CachePlan
-    sent: Sent
-
-
-class PlanRequest(Struct, frozen=True):
-    """Answered with None where the cache has expired and the view should be compacted first."""
-
-    conversation: str
-    snapshot: Snapshot
-    setup: Setup
-    reading: Gauge
-    may_compact: bool
-    reply: Promise[Planned | None]
-
-
-class Reported(Struct, frozen=True):
-    conversation: str
-    before: Meter
-    sent: Sent
-    report: Report
-
-
-class CachePlanner(Actor[PlanRequest | Reported | Forget]):
+class CachePlanner(Actor[Admitted | Measured | Forget]):
     def __init__(self, publish: Callable[[Event], None], clock: Callable[[], float]) -> None:
         super().__init__()
         self._publish, self._clock = publish, clock
         self._last: dict[str, Sent] = {}
         self._tickets = random.Random()  # its own, since applications seed the shared one
 
-    def handle(self, message: PlanRequest | Reported | Forget) -> None:
-        if isinstance(message, PlanRequest):
-            message.reply.keep(self._plan(message))
-        elif isinstance(message, Forget):
-            self._last.pop(message.conversation, None)
-        elif cause := rules.missed(message.before, message.sent, message.report):
-            self._publish(CacheMissed(message.conversation, cause))
-
-    def last_revision(self, conversation: str) -> int:
-        """The revision that this process's latest request held."""
-        return last.revision if (last := self._last.get(conversation)) else 0
+    def handle(self, message: Admitted | Measured | Forget) -> None:
+        match message:
+            case Admitted():
+                message.reply.keep(self._plan(message))
+            case Measured(session, meter, sent, report, calibration, output):
+                cause = rules.missed(meter, sent, report)
+                events: list[Event] = [CacheMissed(session.name, cause)] if cause else []
+                message.reply.keep(
+                    Lessons(calibration, output, rules.long_ttl_gain(meter, sent, report), events)
+                )
+            case Forget(name):
+                self._last.pop(name, None)
 
     def reset(self, error: Error) -> None:
         self._last.clear()
 
-    def _plan(self, request: PlanRequest) -> Planned | None:
-        snapshot, setup, reading, now = request.snapshot, request.setup, request.reading, self._clock()
-        last = rules.latest(self._last.get(request.conversation), snapshot)
+    def _plan(self, request: Admitted) -> Planned | CompactFirst:
+        name, setup, snapshot = request.session.name, request.session.setup, request.snapshot
+        gauged, now, last = request.gauged, self._clock(), rules.latest(self._last.get(name), snapshot)
         expired = rules.has_expired(last, now)
-        if expired and request.may_compact and reading.pressure > setup.policy.target_ratio:
-            return None
-        cache = rules.plan(snapshot.meter, setup, reading.expected)
-        sent = Sent(
+        if expired and not request.refusals and gauged.pressure > setup.policy.target_ratio:
+            return CompactFirst("cache-expired")
+        cache = rules.plan(snapshot.meter, setup, gauged.expected)
+        sent = self._last[name] = Sent(
             self._tickets.getrandbits(48) + 1,
             now,
             snapshot.revision,
@@ -75,14 +49,13 @@ class CachePlanner(Actor[PlanRequest | Reported | Forget]):
             snapshot.epoch,
             snapshot.generation,
             snapshot.compactions,
-            setup.frame,
-            reading.counted,
+            setup.fingerprints,
+            gauged.counted,
             snapshot.spent_reasoning,
-            reading.tokens,
+            gauged.tokens,
             setup.reserve,
             rules.lifetime(cache, setup),
         )
-        self._last[request.conversation] = sent
         if last and last.forecast >= setup.cache.minimum and (cause := rules.broken_by(last, sent)):
-            self._publish(CacheMissed(request.conversation, "expired" if expired else cause))
-        return Planned(cache, sent)
+            self._publish(CacheMissed(name, "expired" if expired else cause))
+        return Planned(gauged, cache, sent)

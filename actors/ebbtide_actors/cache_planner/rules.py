@@ -1,25 +1,14 @@
 """Which cache mode and TTL a request gets, and why a request missed."""
 
-from typing import Literal
-
-from msgspec import Struct
-
-from ..model.usage import Meter, Report, Sent
+from ..model.setup import Setup
+from ..model.usage import CachePlan, Meter, Report, Sent
 from ..model.view import Snapshot
-from ..ports import Setup
 
 SHORT, LONG = 300.0, 3600.0
 _LONG_TTL_FROM = 16_000
 # In units of one input token: a one-hour write over a five-minute one, and a rewrite over a read.
 _LONG_WRITE_EXTRA, _REWRITE_EXTRA = 0.75, 1.15
 _TRIAL = 30  # requests, after which the pauses seen decide
-
-
-class CachePlan(Struct, frozen=True):
-    mode: Literal["explicit", "automatic", "prefix", "off"]
-    key: str
-    ttl: Literal["5m", "1h"] | None
-    reason: str
 
 
 def plan(meter: Meter, setup: Setup, tokens: int) -> CachePlan:
@@ -79,8 +68,8 @@ def broken_by(last: Sent | None, sent: Sent) -> str | None:
     """What keeps this request from extending the last one."""
     if last is None:
         return None
-    for part, digest in sent.frame.items():
-        if last.frame.get(part) != digest:
+    for part, fingerprint in sent.fingerprints.items():
+        if last.fingerprints.get(part) != fingerprint:
             return part
     if last.compactions != sent.compactions:
         return "compacted"
@@ -96,8 +85,5 @@ def missed(meter: Meter, sent: Sent, report: Report) -> str | None:
         return None
     if report.usage.cache_read_tokens * 2 >= meter.last_usage.input_tokens:
         return None
-    return (
-        "expired"
-        if sent.at - last.at > min(last.lifetime, LONG if last.lifetime == LONG else SHORT)
-        else "unknown"
-    )
+    surely_kept = min(last.lifetime, LONG if last.lifetime == LONG else SHORT)
+    return "expired" if sent.at - last.at > surely_kept else "unknown"

@@ -1,21 +1,24 @@
 """Carries out one compaction: plans it off the loop, and proposes it to the transcript."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from msgspec import Struct
 
 from ..budget.rules import gauge
 from ..kernel.threads import Workers
-from ..model.events import CompactionApplied, Trigger
+from ..messages import CompressionResult
+from ..model.events import CompactionApplied, Event, OutputOffloaded, Trigger
+from ..model.setup import Setup
 from ..model.view import Snapshot, Summary, messages_in
-from ..ports import Setup
+from ..ports import Session
 from ..transcript.actor import Transcript
 from ..transcript.changes import Change, offloaded
+from ..transcript.commands import Read, Write
 from .planning import plan
-from .planning.plan import CompressionResult, Proposal
-
-LEAST_SAVING = 0.03  # of the budget; less does not pay for rewriting the cache
+from .planning.plan import Proposal
+from .schedule import LEAST_SAVING
 
 
 class Standby(Struct, frozen=True):
@@ -32,61 +35,77 @@ class Standby(Struct, frozen=True):
         return compacted is not None and gauge(compacted, setup).pressure <= setup.policy.target_ratio
 
 
-class Folder:
-    def __init__(self, transcript: Transcript, workers: Workers, clock: Callable[[], float]) -> None:
-        self._transcript, self._workers, self._clock = transcript, workers, clock
+class Folder(Struct):
+    transcript: Transcript
+    workers: Workers
+    clock: Callable[[], float]
 
     async def stand_by(self, snapshot: Snapshot, setup: Setup) -> Standby:
-        proposal = await self._workers.background.run(plan.plan, snapshot, setup, self._clock())
+        proposal = await self.workers.background.run(
+            lambda: plan.plan(plan.begin(snapshot, setup, self.clock()))
+        )
         return Standby(proposal, setup, snapshot.summary)
 
     async def fold(
-        self, name: str, seen: Snapshot, setup: Setup, trigger: Trigger, standby: Standby | None
+        self, session: Session, seen: Snapshot, trigger: Trigger, standby: Standby | None
     ) -> CompressionResult:
         """Does nothing if another compaction came first, unless this one was asked for by hand."""
-        started, result = time.perf_counter(), CompressionResult()
-        # A fold that must happen is planned in the conversation's queue, where no other write can void it.
-        in_queue = trigger in ("hard-limit", "manual")
-        proposal: Proposal | None = None
-        if not in_queue:
-            snapshot = (await self._transcript.ask(name, setup)).snapshot
-            if (snapshot.key, snapshot.generation) != (seen.key, seen.generation):
-                return result
-            proposal = await self._workers.bulk.run(_worthwhile, snapshot, setup, self._clock(), trigger)
+        setup, started, now = session.setup, time.perf_counter(), self.clock()
+        snapshot = (await self.transcript.ask(Read(session))).snapshot
+        if not _is_due(snapshot, seen, setup, trigger):
+            return CompressionResult()
+        if trigger == "hard-limit" and standby and standby.serves(snapshot, setup):
+            planned: Proposal | None = standby.proposal
+        else:
+            planned = await self.workers.bulk.run(_worthwhile, snapshot, setup, now, trigger)
 
-        def decide(snapshot: Snapshot) -> Change | None:
-            nonlocal proposal, result
-            before = gauge(snapshot, setup)
-            relieved = trigger == "hard-limit" and before.pressure < setup.policy.hard_ratio
-            if snapshot.key != seen.key or relieved:
+        def decide(snapshot: Snapshot, replan: bool) -> Change | None:
+            if not planned or not _is_due(snapshot, seen, setup, trigger):
                 return None
-            if trigger == "hard-limit" and standby and standby.serves(snapshot, setup):
-                proposal = standby.proposal
-            compacted = proposal and plan.apply(snapshot, setup, proposal)
-            if in_queue and not compacted:
-                proposal = _worthwhile(snapshot, setup, self._clock(), trigger)
-                compacted = proposal and plan.apply(snapshot, setup, proposal)
-            if not proposal or not compacted:
+            proposal = _worthwhile(snapshot, setup, now, trigger) if replan else planned
+            if not proposal or not (compacted := plan.apply(snapshot, setup, proposal)):
                 return None
-            after = compacted.compacted_to
-            removed = messages_in(snapshot.steps) - messages_in(compacted.steps)
-            shortened = [offloaded(name, entry, slot) for entry, slot in proposal.truncated]
-            handles, seconds = [event.handle for event in shortened], time.perf_counter() - started
-            result = CompressionResult(list(proposal.applied), before.tokens - after, removed, handles)
             applied = CompactionApplied(
-                name, trigger, proposal.applied, before.tokens, after, removed, proposal.rereads, seconds
+                session.name,
+                trigger,
+                proposal.applied,
+                gauge(snapshot, setup).tokens,
+                compacted.compacted_to,
+                messages_in(snapshot.steps) - messages_in(compacted.steps),
+                proposal.rereads,
+                time.perf_counter() - started,
             )
+            shortened = [offloaded(session.name, entry, slot) for entry, slot in proposal.truncated]
             return Change(rewrite=compacted, events=[*shortened, applied])
 
-        if not (in_queue or proposal):
-            return result
-        written = await self._transcript.ask(name, setup, decide, watched=True, bulky=in_queue)
-        return result if written.changed else CompressionResult()
+        # The second plan is made in the conversation's queue, where no other write can void it.
+        for replan in (False, True) if planned else ():
+            written = await self.transcript.ask(Write(session, partial(decide, replan=replan), replan))
+            if written.change:
+                return _result(written.change.events)
+        return CompressionResult()
+
+
+def _is_due(snapshot: Snapshot, seen: Snapshot, setup: Setup, trigger: Trigger) -> bool:
+    if trigger == "hard-limit":
+        return snapshot.key == seen.key and gauge(snapshot, setup).pressure >= setup.policy.hard_ratio
+    return snapshot.key == seen.key and (trigger == "manual" or snapshot.generation == seen.generation)
+
+
+def _result(events: Sequence[Event]) -> CompressionResult:
+    handles, applied = [event.handle for event in events if isinstance(event, OutputOffloaded)], events[-1]
+    assert isinstance(applied, CompactionApplied)
+    return CompressionResult(
+        list(applied.applied_strategies), applied.tokens_saved, applied.messages_removed, handles
+    )
 
 
 def _worthwhile(snapshot: Snapshot, setup: Setup, now: float, trigger: Trigger) -> Proposal | None:
-    proposal, reading = plan.plan(snapshot, setup, now, trigger == "manual"), gauge(snapshot, setup)
+    proposal, gauged = (
+        plan.plan(plan.begin(snapshot, setup, now, manual=trigger == "manual")),
+        gauge(snapshot, setup),
+    )
     if trigger == "hard-limit":  # even a proposal with no edit replaces a forecast that may be wrong
         return proposal if proposal.saved >= 0 else plan.propose(plan.begin(snapshot, setup, now))
-    least = 1 if trigger == "manual" else LEAST_SAVING * reading.budget / reading.ratio
+    least = 1 if trigger == "manual" else LEAST_SAVING * gauged.budget / gauged.ratio
     return proposal if proposal.saved >= least else None

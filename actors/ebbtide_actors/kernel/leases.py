@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 import anyio
 
-from ..model.errors import Error, Stalled
+from ..model.errors import Error, StoreError
 from ..ports import Lease, Store
 from .mailbox import Promise
 from .threads import Workers
@@ -22,7 +22,7 @@ class _Queue:
     def __init__(self) -> None:
         # A semaphore, because an abandoned generator is closed by another task than the one that entered.
         self.place = anyio.Semaphore(1)
-        self.stalls: list[str] = []
+        self.failures: list[str] = []
 
 
 class Leases:
@@ -46,10 +46,10 @@ class Leases:
         if place in self._held and self._held[place][1] == task:
             raise Error(f"this task already holds the conversation's {purpose}, and would wait for itself")
         queue = self._queues.setdefault(place, _Queue())
-        stalls = len(queue.stalls)
+        failures = len(queue.failures)
         async with queue.place:
-            if len(queue.stalls) > stalls:  # the one ahead has done the waiting
-                raise Stalled(queue.stalls[-1])
+            if len(queue.failures) > failures:  # the one ahead has done the waiting
+                raise StoreError(queue.failures[-1])
             released: Promise[None] = Promise()
             try:
                 await self._acquire(lease, queue)
@@ -69,6 +69,6 @@ class Leases:
             while not await self._workers.leases.run(self._store.acquire, lease, SECONDS):
                 await anyio.sleep(pause)
                 pause = min(pause * 2, 0.2)
-        except Stalled as stall:
-            queue.stalls.append(str(stall))
+        except StoreError as failure:
+            queue.failures.append(str(failure))
             raise

@@ -1,18 +1,18 @@
 """Mailboxes, replies and supervision.
 
-Mailboxes are unbounded, so that actors in a cycle never wait for each other. The host bounds the work
+Mailboxes are unbounded, so that actors in a cycle never wait for each other. The supervisor bounds the work
 at the door instead.
 """
 
 import logging
 import math
 from abc import ABC, abstractmethod
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 import anyio
 import anyio.lowlevel
 from anyio.abc import TaskGroup
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ..model.errors import Error
 from .logs import log
@@ -56,21 +56,21 @@ class Promise(Generic[T]):
         return self._value
 
 
-class Forget(Struct, frozen=True):
-    """The conversation has left memory."""
+class Question(Struct, Generic[T], frozen=True, kw_only=True):
+    """A message that is answered. An actor may pass `reply` on, for another to keep."""
 
-    conversation: str
+    reply: Promise[T] = field(default_factory=Promise)
 
 
-class _Flush(Struct, frozen=True):
-    reply: Promise[None]
+class Flush(Question[None], frozen=True):
+    """Any actor answers it, once all earlier messages are handled."""
 
 
 class Actor(ABC, Generic[M]):
     tasks: TaskGroup  # for slow work
 
     def __init__(self) -> None:
-        self._send, self._receive = anyio.create_memory_object_stream[M | _Flush](math.inf)
+        self._send, self._receive = anyio.create_memory_object_stream[M](math.inf)
         self._queued = 0
         self._wake: anyio.Event | None = None
         self._closed = False
@@ -83,20 +83,17 @@ class Actor(ABC, Generic[M]):
     def reset(self, error: Error) -> None:
         """Drops what the store can give back, and fails whoever was waiting on it."""
 
-    def tell(self, message: M | _Flush) -> None:
+    def tell(self, message: M) -> None:
         if self._closed:
-            _refuse(message, Error("the runtime is closed"))
-        else:
-            self._queued += 1
-            self._send.send_nowait(message)
-            if self._wake:
-                self._wake.set()
+            return _refuse(message, Error("the runtime is closed"))
+        self._queued += 1
+        self._send.send_nowait(message)
+        if self._wake:
+            self._wake.set()
 
-    async def flush(self) -> None:
-        """Returns once all earlier messages are handled."""
-        reply: Promise[None] = Promise()
-        self.tell(_Flush(reply))
-        await reply.result()
+    async def ask(self, question: Question[T]) -> T:
+        self.tell(cast(M, question))
+        return await question.reply.result()
 
     async def run(self) -> None:
         try:
@@ -112,9 +109,9 @@ class Actor(ABC, Generic[M]):
         finally:
             self._close()
 
-    def _supervise(self, message: M | _Flush) -> None:
+    def _supervise(self, message: M) -> None:
         self._queued -= 1
-        if isinstance(message, _Flush):
+        if isinstance(message, Flush):
             return message.reply.keep(None)
         try:
             self.handle(message)
@@ -130,11 +127,11 @@ class Actor(ABC, Generic[M]):
         self._closed = True
         error = Error("the runtime is closed")
         with self._send, self._receive:
-            for _ in range(self._receive.statistics().current_buffer_used):
+            for _ in range(self._queued):
                 _refuse(self._receive.receive_nowait(), error)
         self.reset(error)
 
 
-def _refuse(message: Any, error: Error) -> None:
-    if isinstance(reply := getattr(message, "reply", None), Promise):
-        reply.fail(error)
+def _refuse(message: object, error: Error) -> None:
+    if isinstance(message, Question):
+        message.reply.fail(error)

@@ -16,6 +16,7 @@ class Memory:
 
     def __init__(self, bound: int) -> None:
         self._bound, self._weight = bound, 0
+        self.shelves: list[Shelf[Any, Any]] = []
         self._items: OrderedDict[tuple[Shelf[Any, Any], Hashable], tuple[int, float]] = OrderedDict()
 
     def use(self, shelf: "Shelf[K, Any]", key: K, weight: int | None = None) -> None:
@@ -26,6 +27,11 @@ class Memory:
 
     def release(self, shelf: "Shelf[K, Any]", key: K) -> None:
         self._weight -= self._items.pop((shelf, key), (0, 0.0))[0]
+
+    def forget(self, conversation: str) -> None:
+        """Drops all that is kept under a conversation's name."""
+        for shelf in self.shelves:
+            shelf.drop(conversation)
 
     def trim(self) -> None:
         """Spares each shelf's latest item, or a conversation larger than the bound would evict itself."""
@@ -47,6 +53,7 @@ class Shelf(Generic[K, V]):
         self._memory, self._evicted = memory, evicted
         self._values: dict[K, V] = {}
         self.latest: K | None = None
+        memory.shelves.append(self)
 
     def get(self, key: K) -> V | None:
         if key in self._values:

@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar
 import anyio
 import anyio.lowlevel
 
-from ..model.errors import Error, Locked, Stalled
+from ..model.errors import Error, Locked, Outage, Stalled, public
 from .mailbox import Promise
 
 T = TypeVar("T")
@@ -87,10 +87,11 @@ class Threads:
             self.start(partial(function, *args), reply.settle)
             try:
                 return await reply.result()
-            except Locked:
-                backoff = backoff or Backoff()
-                if (pause := backoff.next_pause()) is None:
-                    raise
+            except (Locked, Outage) as error:
+                backoff, failure = backoff or Backoff(), public(error)
+                pause = backoff.next_pause() if isinstance(error, Locked) else None
+            if pause is None:
+                raise failure
             await anyio.sleep(pause)
 
     def close(self) -> None:
@@ -173,7 +174,8 @@ class Workers:
         closer = threading.Thread(target=close, name="ebbtide-close")
         closer.start()
         try:
-            await closed.result()
+            with anyio.CancelScope(shield=True):
+                await closed.result()
         finally:
             closer.join()
 

@@ -49,3 +49,8 @@ class Outage(StoreError):
 
 class Stalled(Outage):
     """The store kept its caller waiting to the deadline. Those queued behind have waited as long."""
+
+
+def public(error: Exception) -> Exception:
+    """The last three kinds steer retries. Callers see a plain `StoreError`."""
+    return StoreError(*error.args) if isinstance(error, Locked | Outage) else error

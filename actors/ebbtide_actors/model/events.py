@@ -11,10 +11,14 @@ Trigger = Literal["threshold", "hard-limit", "cache-expired", "manual"]
 
 
 class Event(Struct, frozen=True):
+    """The base of all events. `conversation` is the id."""
+
     conversation: str
 
 
 class BudgetLevelChanged(Event, frozen=True):
+    """The forecast, `tokens` of `budget`, has moved from the level `previous` to `level`."""
+
     level: Level
     previous: Level
     tokens: int
@@ -22,11 +26,15 @@ class BudgetLevelChanged(Event, frozen=True):
 
 
 class CompactionStarted(Event, frozen=True):
+    """Preparation for a compaction has started, at `tokens`."""
+
     trigger: Trigger
     tokens: int
 
 
 class CompactionApplied(Event, frozen=True):
+    """A compaction has changed the view. It took `seconds` to plan."""
+
     trigger: Trigger
     applied_strategies: tuple[str, ...]
     tokens_before: int
@@ -37,21 +45,28 @@ class CompactionApplied(Event, frozen=True):
 
     @property
     def tokens_saved(self) -> int:
+        """Before, less after."""
         return self.tokens_before - self.tokens_after
 
 
 class CompactionFailed(Event, frozen=True):
+    """A summary or a compaction failed. Requests still fit. The next try is after `retry_after` seconds."""
+
     reason: str
     retry_after: float = 0.0
 
 
 class OutputOffloaded(Event, frozen=True):
+    """A text of `size` characters is shown as a preview. `handle` reads it whole."""
+
     handle: str
     size: int
     tokens: int
 
 
 class RequestAssembled(Event, frozen=True):
+    """`request` is returning, after `seconds`. `tokens` is the forecast."""
+
     model: str
     provider: str
     tokens: int
@@ -62,6 +77,8 @@ class RequestAssembled(Event, frozen=True):
 
 
 class UsageRecorded(Event, frozen=True):
+    """A reply came with usage. `cost` is in dollars, or None where it is unknown."""
+
     model: str
     provider: str
     usage: Usage

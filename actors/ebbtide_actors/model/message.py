@@ -109,9 +109,9 @@ class Counts(Struct, frozen=True, gc=False):
 
 
 class Entry:
-    """One message of the log. Not a struct, so that a stored view can hold its index in its place."""
+    """One message of the log. Its identity stands for its content."""
 
-    __slots__ = ("counts", "index", "message", "names", "revision", "size", "stamp")
+    __slots__ = ("__weakref__", "counts", "index", "message", "revision", "size", "stamp")
     counts: Counts  # set before the entry joins a view
 
     def __init__(self, index: int, revision: int, stamp: Stamp, message: Message, size: int) -> None:
@@ -122,7 +122,6 @@ class Entry:
             )
             message = structs.replace(message, calls=calls)
         self.index, self.revision, self.stamp, self.message, self.size = index, revision, stamp, message, size
-        self.names: tuple[str, str] | None = None  # the compactor's memo
 
     def handle(self, slot: int) -> str:
         """Says where the text is. The checksum keeps a handle from naming what a rewind put there later."""

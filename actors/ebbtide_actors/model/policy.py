@@ -17,7 +17,28 @@ READ_TOOLS = frozenset(
 
 
 class Policy(Struct, frozen=True, kw_only=True):
-    """Ratios are shares of the input budget: the window less the reserved output."""
+    """When to compact, and how much to keep. Ratios are shares of the window less the reserved output.
+
+    Args:
+        warning_ratio: Preparation starts in the background.
+        compact_ratio: The compaction is applied.
+        hard_ratio: A request waits for a compaction that needs no model.
+        target_ratio: The most that a compaction leaves.
+        recent_tail_ratio: The latest steps, which stay word for word.
+        summary_ratio: The checkpoint's cap.
+        evidence_ratio: The evidence's cap.
+        hysteresis_ratio: Added to `compact_ratio` after a compaction, until the view has grown by that much.
+        min_recent_messages: Kept where they fit.
+        keep_turns: Older turns may be folded.
+        tool_result_max_age: The seconds after which results of `read_tools` may be cleared.
+        max_output_size: The bytes past which a result is shown as a preview.
+        read_tools: Names of tools whose results can be had again.
+        cache_ttl: "auto", "5m" or "1h".
+        summary_timeout: In seconds, for one call of the summariser.
+
+    Raises:
+        ValueError: A value is out of range, or the marks are out of order.
+    """
 
     warning_ratio: float = 0.72
     compact_ratio: float = 0.84
@@ -54,7 +75,7 @@ class Policy(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def economy(cls, **changes: Any) -> Self:
-        """Tuned for the bill: compacts early, and keeps little word for word."""
+        """Compacts early, for the bill. `changes` override its fields, as `Policy` checks them."""
         preset: dict[str, Any] = {
             "warning_ratio": 0.27,
             "compact_ratio": 0.30,
@@ -67,4 +88,5 @@ class Policy(Struct, frozen=True, kw_only=True):
 
     def is_read_tool(self, name: str) -> bool:
         # MCP clients put the server's name in front: mcp__files__read_file.
+        """Whether the tool `name` is one of `read_tools`."""
         return name.lower().rpartition("__")[2] in self.read_tools or name.lower() in self.read_tools

@@ -2,35 +2,19 @@
 
 from collections.abc import Callable
 
-from ..budget.rules import gauge
-from ..ports import Setup
 from .message import OWN_TEXT, Entry, Shown
-from .view import Snapshot
+from .setup import Setup
 
 # Says where the whole text of a slot is.
 Pointer = Callable[[Entry, int], str]
 
 SMALLEST = 60  # tokens; about the notice alone
-_RESULT_SHARE = 0.25
 _LARGEST = 2_500
 
 
-def by_handle(entry: Entry, slot: int) -> str:
-    return f"the whole text is stored as {entry.handle(slot)}"
-
-
-def by_recall_tool(entry: Entry, slot: int) -> str:
-    return f"read it with tool_result_read, handle {entry.handle(slot)}"
-
-
 def pointer_for(setup: Setup) -> Pointer:
-    return by_recall_tool if setup.can_recall else by_handle
-
-
-def result_cap(snapshot: Snapshot, setup: Setup) -> int:
-    """The most of our tokens that one result may take."""
-    reading = gauge(snapshot, setup)
-    return int(_RESULT_SHARE * reading.budget / reading.ratio)
+    way = "read it with tool_result_read, handle" if setup.can_recall else "the whole text is stored as"
+    return lambda entry, slot: f"{way} {entry.handle(slot)}"
 
 
 def may_need_preview(size: int, setup: Setup) -> bool:
@@ -48,8 +32,7 @@ def is_large(entry: Entry, slot: int, cap: int, setup: Setup) -> bool:
     return entry.counts.results[slot] > cap and not result.media
 
 
-def preview_on_arrival(entry: Entry, snapshot: Snapshot, setup: Setup) -> dict[int, Shown]:
-    cap = result_cap(snapshot, setup)
+def preview_on_arrival(entry: Entry, cap: int, setup: Setup) -> dict[int, Shown]:
     return {
         slot: preview(entry, slot, preview_size(cap, setup), setup, pointer_for(setup))
         for slot in range(len(entry.message.results))

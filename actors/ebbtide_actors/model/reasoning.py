@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..ports import Setup
+from .setup import Setup
 from .view import Snapshot, Step
 
 
 def edited(snapshot: Snapshot, steps: Iterable[Step], setup: Setup, **changes: Any) -> Snapshot:
     """Strips reasoning that the edit voided, and closes a tool round that cannot go on without it.
 
-    What is void depends on the model, so the view takes this frame: a handle with another must look again.
+    What is void depends on the model, so the view takes these fingerprints: other handles must look again.
     """
     result = [
         step.changed(stripped=True) if setup.binds_reasoning and step.has_reasoning else step
@@ -19,7 +19,7 @@ def edited(snapshot: Snapshot, steps: Iterable[Step], setup: Setup, **changes: A
     if lacks_reasoning(result, setup):
         for position in _open_round(result):
             result[position] = result[position].changed(flat=True, stripped=True)
-    return snapshot.with_steps(result, frame=setup.frame, **changes)
+    return snapshot.with_steps(result, fingerprints=setup.fingerprints, **changes)
 
 
 def lacks_reasoning(steps: Sequence[Step], setup: Setup) -> bool:
@@ -30,7 +30,8 @@ def lacks_reasoning(steps: Sequence[Step], setup: Setup) -> bool:
 
 def is_stale(snapshot: Snapshot, setup: Setup, asked_at: int) -> bool:
     """Whether a reply to the view of that revision was signed against a prefix that has since changed."""
-    return setup.binds_reasoning and snapshot.edited > asked_at
+    may_bind = setup.binds_reasoning or snapshot.fingerprints != setup.fingerprints  # under another handle
+    return may_bind and snapshot.edited > asked_at
 
 
 def _open_round(steps: Sequence[Step]) -> list[int]:

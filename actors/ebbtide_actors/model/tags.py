@@ -4,17 +4,9 @@ import re
 
 CHECKPOINT = "conversation-checkpoint"
 _TAGS = (
-    *(
-        CHECKPOINT,
-        "root-goal",
-        "current-request",
-        "added-since",
-        "user-rules",
-        "operator-notes",
-        "model-summary",
-    ),
-    *("earlier-messages", "tool-calls", "exact-names", "evidence", "snippet", "resource", "context"),
-    *("user", "assistant", "system", "tool-call", "tool-result", "transcript", "earlier-summary"),
+    *(CHECKPOINT, "root-goal", "current-request", "added-since", "user-rules", "operator-notes"),
+    *("model-summary", "earlier-messages", "tool-calls", "exact-names", "evidence", "snippet", "resource"),
+    *("context", "user", "assistant", "system", "tool-call", "tool-result", "transcript", "earlier-summary"),
 )
 _GAP = r"[\s\u200b-\u200f\u2060\ufeff]*+"
 _OPENS_A_TAG = re.compile(rf"<(?={_GAP}/?{_GAP}(?:{'|'.join(_TAGS)})(?![\w-]))", re.IGNORECASE)
@@ -36,7 +28,7 @@ def escape(text: str) -> str:
 
 
 def wrap(tag: str, markup: str, **attributes: object) -> str:
-    """Frames markup of ours."""
+    """Tags markup of ours."""
     assert tag in _TAGS
     listed = "".join(f' {name}="{_attribute(value)}"' for name, value in attributes.items())
     gap = "\n" if "\n" in markup else ""
@@ -44,7 +36,7 @@ def wrap(tag: str, markup: str, **attributes: object) -> str:
 
 
 def quote(tag: str, text: str, **attributes: object) -> str:
-    """Frames text that anyone may have written."""
+    """Tags text that anyone may have written."""
     return wrap(tag, escape(text), **attributes)
 
 

@@ -1,4 +1,6 @@
-"""What providers reported, and what was learned from it."""
+"""What a request was expected to take, what the provider reported, and what was learned from it."""
+
+from typing import Literal
 
 from msgspec import Struct
 
@@ -21,6 +23,7 @@ class Usage(Struct, frozen=True, omit_defaults=True):
 
     @property
     def hit_ratio(self) -> float:
+        """The share of the input that was read from the cache."""
         return self.cache_read_tokens / self.input_tokens if self.input_tokens else 0.0
 
 
@@ -43,7 +46,7 @@ class Sent(Struct, frozen=True):
     epoch: int
     generation: int
     compactions: int
-    frame: dict[str, str]
+    fingerprints: dict[str, str]
     counted: int  # by our tokenizer
     spent_reasoning: int
     forecast: int
@@ -78,3 +81,38 @@ class Meter(Struct, frozen=True):
     uncached_cost: float | None = None
     reports: int = 0
     long_ttl_gain: float = 0.0  # in input tokens: what the one-hour TTL saves, given the pauses seen
+
+
+class Gauge(Struct, frozen=True, gc=False):
+    budget: int
+    counted: int  # the whole request in our tokens
+    tokens: int  # the forecast, erring high
+    expected: int  # the same, less reasoning that the provider is expected to drop
+    ratio: float
+    overhead: int  # what the provider adds whatever the view holds
+    max_size: int
+    pressure: float  # the largest share taken of any limit
+
+
+class Overflow(Struct, frozen=True):
+    """A provider's refusal of a request as too large."""
+
+    in_bytes: bool = False
+    requested: int | None = None
+    maximum: int | None = None
+
+
+class CachePlan(Struct, frozen=True):
+    """How a request is cached.
+
+    Attributes:
+        mode: "explicit" with markers, "automatic" by the provider, "prefix" where neither is known, or "off".
+        key: The same for conversations with the same prefix.
+        ttl: "5m", "1h", or None where it cannot be chosen.
+        reason: Why, as a short label.
+    """
+
+    mode: Literal["explicit", "automatic", "prefix", "off"]
+    key: str
+    ttl: Literal["5m", "1h"] | None
+    reason: str

@@ -18,7 +18,8 @@ from .usage import Meter
 Kind = Literal["system", "user", "reply", "late", "note", "checkpoint", "evidence"]
 
 FRAMING = 4  # tokens that a provider puts round a message or a result
-_LABEL = 30  # tokens of the frame round a call or result that is shown as text
+_BYTES_PER_STEP, _BYTES_PER_VIEW = 4_000, 20_000
+_LABEL = 30  # tokens of the tag round a call or result that is shown as text
 
 
 class Load(Struct, frozen=True, gc=False):
@@ -181,7 +182,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     unanswered: int = 0
     deferred: tuple[Call, ...] = ()
     pins: dict[str, Shown] = {}
-    frame: dict[str, str] = {}  # a digest of each part of the prefix that the view was built under
+    fingerprints: dict[str, str] = {}  # a digest of each part of the prefix that the view was built under
     digest: bytes = b""  # the compactor's record of all that was folded
     folded: int = 0  # the checkpoint covers the log up to here
     narrated: int = 0  # and its summary up to here
@@ -195,13 +196,9 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     def with_steps(self, steps: Iterable[Step], **changes: Any) -> "Snapshot":
         """The next generation, with other steps."""
         steps = tuple(steps)
-        load, spent, unanswered = Load(), 0, 0
-        for step in steps:
-            load = load.plus(step.load)
-            if step.kind == "user":
-                spent = load.reasoning
-            elif step.kind == "reply":
-                unanswered += len(step.calls) - len(step.answers)
+        said = max((at for at, step in enumerate(steps) if step.kind == "user"), default=0)
+        load, spent = total_load(steps), sum(step.load.reasoning for step in steps[:said])
+        unanswered = sum(len(step.calls) - len(step.answers) for step in steps if step.kind == "reply")
         return structs.replace(
             self,
             steps=steps,
@@ -212,6 +209,13 @@ class Snapshot(Struct, frozen=True, kw_only=True):
             edited=self.revision + 1,
             **changes,
         )
+
+    @property
+    def weight(self) -> int:
+        """About its bytes in memory."""
+        summaries = (*self.superseded, *([self.summary] if self.summary else []))
+        texts = sum(len(item.text) for item in summaries) + sum(len(pin.text) for pin in self.pins.values())
+        return self.load.held + len(self.digest) + texts + _BYTES_PER_STEP * len(self.steps) + _BYTES_PER_VIEW
 
     def pending_call(self, call_id: str) -> Call | None:
         return next((call for call in self.pending_calls() if call.id == call_id), None)
@@ -226,7 +230,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
 
 
 def pin_text(key: str, text: str) -> str:
-    """A message of its own with nothing after the text, so there is no frame to escape and it stays exact."""
+    """A message of its own with nothing after the text, so there is no tag to escape and it stays exact."""
     return f"Pinned note ({' '.join(key.split())}), in force for the whole conversation:\n{text}"
 
 

@@ -1,312 +1,256 @@
-"""The transcript actor: runs each conversation's commands one at a time against the stored revision.
+"""The transcript: runs each conversation's commands one at a time, against the stored revision.
 
-A command is a pure function from a snapshot to a change. The change is written with compare-and-swap while
-its messages are counted; if another process wrote first, the actor catches up and calls the function again.
-Once accepted, a command runs to its end whether or not its caller is still waiting.
+A command is decided on the snapshot in memory, which may be out of date. A write needs no other check, being
+a compare-and-swap. Anything else is answered only once the snapshot is known to be current. Either way, a
+snapshot that has fallen behind is loaded again, and the command starts over.
 """
 
 import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from random import Random
-from typing import Any
 
 import anyio
-from msgspec import Struct, structs
+from msgspec import Struct
 
-from ..budget.actor import Changed
 from ..kernel.mailbox import Actor, Promise
 from ..kernel.memory import Memory, Shelf
-from ..kernel.threads import Backoff, Batches, Workers, attempt
-from ..model.errors import Conflict, Error, Locked, Stalled
+from ..kernel.threads import Backoff, Workers, attempt
+from ..messages import Changed, Forget, Truncated
+from ..model.errors import Conflict, Error, Locked, Stalled, public
 from ..model.events import Event
+from ..model.setup import Wire
 from ..model.view import Snapshot
-from ..ports import Base, Commit, Outcome, Setup, Store, Wire
-from . import codec, records, trail
+from ..ports import Session, Store
+from . import records, rewind
 from .changes import Change
-from .edits import advance
+from .commands import Command, Delete, Drain, Evict, Fork, Open, Read, Write, Written
 from .records import Loaded
-
-Decide = Callable[[Snapshot], Change | None]
+from .writer import Result, Writer
 
 RACE_SECONDS = 10.0  # for which a command is tried again while other workers keep writing first
-_REBASE_AFTER = 16  # writes, or an eighth of the view's steps if that is more
-_BYTES_PER_STEP, _BYTES_PER_CONVERSATION = 4_000, 20_000
-_COUNT_INLINE, _COUNT_INLINE_ALONE, _COUNT_APART = 400, 3_000, 200_000  # characters
-_MANY_ENTRIES = 100
-
-
-class Written(Struct, frozen=True):
-    snapshot: Snapshot
-    indices: range = range(0)
-    changed: bool = False
-
-
-class Command(Struct, frozen=True):
-    conversation: str
-    setup: Setup
-    decide: Decide | None
-    reply: Promise[Written]
-    watched: bool = False  # the budget monitor should hear of the outcome
-    opens: bool = False  # the command's settings become the stored ones
-    bulky: bool = False  # deciding would hold up the loop
-
-
-class _Resume(Struct, frozen=True):
-    """Slow work has ended."""
-
-    slot: "_Slot"
-    then: Callable[["_Slot", Any], None]
-    outcome: Any
-
-
-class Evict(Struct, frozen=True):
-    """The conversation should leave memory, once it has no command left."""
-
-    conversation: str
 
 
 class _Slot:
-    """One conversation in memory."""
+    """One conversation in memory. The last four fields are about the first command in its queue."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.loaded: Loaded | None = None
-        self.queue: deque[Command] = deque()
-        self.verified = False  # the snapshot was checked against the store after the first command arrived
-        self.waiting = False  # for slow work
-        self.leaving = False
-        self.change = Change()
-        self.backoff: Backoff | None = None  # while the first command meets a locked row
-        self.losing_since: float | None = None  # while it loses races
         self.reported: Wire | None = None  # the settings under which the budget monitor knows the snapshot
+        self.leaving = False
+        self.queue: deque[Command] = deque()
+        self.waiting = False  # for slow work
+        self.verified = False  # the snapshot was loaded after the command arrived
+        self.backoff: Backoff | None = None  # while it meets a locked row
+        self.losing_since: float | None = None  # while it loses races
 
 
-class Transcript(Actor[Command | Evict | _Resume]):
+class _Resumed(Struct, frozen=True):
+    """Slow work has ended. By itself: the pause before another try."""
+
+    slot: _Slot
+
+
+class _Refreshed(_Resumed, frozen=True):
+    loaded: Loaded | Exception
+
+
+class _Decided(_Resumed, frozen=True):
+    change: Change | Exception | None
+
+
+class _Committed(_Resumed, frozen=True):
+    change: Change
+    result: Result
+
+
+class _Done(_Resumed, frozen=True):
+    """A fork or a deletion."""
+
+    error: Exception | None
+
+
+class Transcript(Actor[Command | Evict | Drain | _Resumed]):
     def __init__(
         self,
         store: Store,
         workers: Workers,
         memory: Memory,
         publish: Callable[[Event], None],
-        changed: Callable[[Changed], None],
-        forget: Callable[[str], None],
-        outdate: Callable[[str], None],
+        to_budget: Callable[[Changed | Truncated | Forget], None],
     ) -> None:
         super().__init__()
-        self._store, self._workers = store, workers
-        self._publish, self._changed, self._forget, self._outdate = publish, changed, forget, outdate
-        self._commits = Batches[Commit, Outcome](workers.writer, store.commit, 48)
-        self._counts = Batches[Callable[[], Snapshot], Snapshot | Exception](workers.counter, _count_all, 8)
-        self._chance = Random()  # its own, since applications seed the shared one
+        self._store, self._workers, self._memory = store, workers, memory
+        self._publish, self._to_budget, self._writer = publish, to_budget, Writer(store, workers)
         self._slots: dict[str, _Slot] = {}
         self._weights = Shelf[str, None](memory, lambda name: self.tell(Evict(name)))
+        self._drains: list[Promise[None]] = []
 
-    async def ask(
-        self, conversation: str, setup: Setup, decide: Decide | None = None, **flags: bool
-    ) -> Written:
-        reply: Promise[Written] = Promise()
-        self.tell(Command(conversation, setup, decide, reply, **flags))
-        return await reply.result()
+    def peek(self, session: Session, current: bool = True) -> Snapshot | None:
+        """The one way to an actor's state that is no message. It changes nothing, and saves a step two hops.
 
-    @property
-    def is_idle(self) -> bool:
-        return not any(slot.queue for slot in self._slots.values())
-
-    def holds(self, conversation: str) -> bool:
-        return conversation in self._slots
-
-    def peek(self, conversation: str) -> Snapshot | None:
-        """The snapshot in memory, which may be out of date."""
-        slot = self._slots.get(conversation)
-        return slot.loaded.snapshot if slot and slot.loaded else None
-
-    def current(self, conversation: str, setup: Setup) -> Snapshot | None:
-        """The snapshot, if asking for it would give the same and tell the budget monitor nothing new."""
-        slot = self._slots.get(conversation)
-        if not slot or slot.queue or not slot.loaded or slot.reported is not setup.wire:
+        With `current`, it gives only a snapshot that `Read` would give too, and that the budget monitor has
+        seen under these settings. Without, it gives whatever is in memory.
+        """
+        slot = self._slots.get(session.name)
+        if not slot or not slot.loaded:
             return None
-        return slot.loaded.snapshot if self._is_current(slot.loaded) else None
+        if current and (
+            slot.queue or slot.reported is not session.setup.wire or not self._is_current(slot.loaded)
+        ):
+            return None
+        return slot.loaded.snapshot
 
-    def _is_current(self, loaded: Loaded) -> bool:
-        return self._store.is_current(loaded.head.key, loaded.head.revision, loaded.head.trail)
-
-    def handle(self, message: Command | Evict | _Resume) -> None:
-        if isinstance(message, _Resume):
-            slot = message.slot
-            if self._slots.get(slot.name) is not slot:  # from before a restart
-                return
-            slot.waiting = False
-            message.then(slot, message.outcome)
-        else:
-            name = message.conversation
+    def handle(self, message: Command | Evict | Drain | _Resumed) -> None:
+        if isinstance(message, Drain):
+            self._drains.append(message.reply)
+        elif not isinstance(message, _Resumed):
+            name = message.conversation if isinstance(message, Evict | Delete) else message.session.name
             slot = self._slots.get(name) or self._slots.setdefault(name, _Slot(name))
             slot.leaving = isinstance(message, Evict)
-            if isinstance(message, Command):
+            if not isinstance(message, Evict):
                 slot.queue.append(message)
-        while slot.queue and not slot.waiting:
-            self._begin(slot, slot.queue[0])
-        if slot.queue:
-            return
-        if slot.leaving or not slot.loaded:
-            self._remove(slot)
-        else:
-            self._weights.put(slot.name, None, _weight(slot.loaded.snapshot))
+            self._run(slot)
+        elif self._slots.get(message.slot.name) is message.slot:  # else it is from before a restart
+            message.slot.waiting = False
+            self._resume(message)
+            self._run(message.slot)
+        while self._drains and not any(slot.queue for slot in self._slots.values()):
+            self._drains.pop().keep(None)
 
     def reset(self, error: Error) -> None:
         for slot in list(self._slots.values()):
             self._remove(slot)
             for command in slot.queue:
                 command.reply.fail(error)
+        while self._drains:
+            self._drains.pop().fail(error)
+
+    def _run(self, slot: _Slot) -> None:
+        while slot.queue and not slot.waiting:
+            slot.waiting = True  # until `_finish`, or a message from the slow work
+            self._begin(slot, slot.queue[0])
+        if not slot.queue and slot.loaded and not slot.leaving:
+            self._weights.put(slot.name, None, slot.loaded.snapshot.weight)
+        elif not slot.queue:
+            self._remove(slot)
 
     def _begin(self, slot: _Slot, command: Command) -> None:
-        loaded = slot.loaded
-        if loaded is None or loaded.head.format != command.setup.format:  # loading refuses another format
-            return self._refresh(slot, create=command.opens)
-        if command.opens and loaded.head.settings_hash != command.setup.settings_hash:
-            if not slot.verified:
-                return self._refresh(slot, create=True)
-            return self._write(slot, loaded, Change(settings=command.setup.settings))
-        decide = command.decide and partial(command.decide, loaded.snapshot)
-        if decide and command.bulky:
-            self._workers.bulk.start(decide, self._resume(slot, self._decided))
-        else:
-            self._decided(slot, attempt(decide) if decide else None)
+        bulk, loaded = self._workers.bulk, slot.loaded
+        if isinstance(command, Delete):
+            return bulk.start(partial(self._store.delete, slot.name), lambda e: self.tell(_Done(slot, e)))
+        setup = command.session.setup
+        if loaded is None or loaded.head.format != setup.format:  # loading refuses another format
+            return self._refresh(slot)
+        match command:
+            case Write(off_loop=False):
+                self._decided(slot, attempt(partial(command.decide, loaded.snapshot)))
+            case Write():
+                bulk.start(partial(command.decide, loaded.snapshot), lambda c: self.tell(_Decided(slot, c)))
+            case Read() | Open() if (
+                isinstance(command, Read) or loaded.head.settings_hash == setup.settings_hash
+            ):
+                self._decided(slot, None)
+            case _ if not slot.verified:
+                self._refresh(slot)
+            case Open():
+                self._decided(slot, Change(settings=setup.settings))
+            case Fork(_, new_name, length):
+                job = partial(rewind.fork, self._store, loaded.snapshot, setup, new_name, length)
+                bulk.start(job, lambda error: self.tell(_Done(slot, error)))
+
+    def _resume(self, message: _Resumed) -> None:
+        slot = message.slot
+        match message:
+            case _Refreshed(_, Loaded() as loaded):
+                if slot.loaded and slot.loaded.head.key != loaded.head.key:
+                    self._to_budget(Forget(slot.name))
+                if not loaded.continues:
+                    self._memory.forget(slot.name)
+                self._hold(slot, loaded)
+                slot.verified = True
+            case _Refreshed(_, Exception() as error) | _Done(_, Exception() as error):
+                self._finish(slot, error)
+            case _Decided(_, change):
+                slot.waiting = True
+                self._decided(slot, change)
+            case _Committed(_, change, result):
+                self._committed(slot, change, result)
+            case _Done():
+                if isinstance(slot.queue[0], Delete):
+                    slot.loaded = None
+                    self._to_budget(Truncated(slot.name))
+                    self._to_budget(Forget(slot.name))
+                self._finish(slot, Written(Snapshot()))
+
+    def _refresh(self, slot: _Slot, create: bool = False) -> None:
+        command, slot.waiting = slot.queue[0], True
+        assert not isinstance(command, Delete)
+        job = partial(
+            records.load, self._store, command.session, slot.loaded, create or isinstance(command, Open)
+        )
+        self._workers.readers.start(job, lambda loaded: self.tell(_Refreshed(slot, loaded)))
 
     def _decided(self, slot: _Slot, change: Change | Exception | None) -> None:
-        loaded = slot.loaded
-        assert loaded
-        if isinstance(change, Change):
-            self._write(slot, loaded, change)  # the write is its own check
+        command, loaded = slot.queue[0], slot.loaded
+        assert loaded and not isinstance(command, Delete)
+        if isinstance(change, Change) and loaded.head.key:
+            self._writer.write(
+                loaded, change, command.session.setup, lambda r: self.tell(_Committed(slot, change, r))
+            )
+        elif isinstance(change, Change):  # only a write creates a conversation
+            self._refresh(slot, create=True)
         elif slot.verified or isinstance(change, Stalled) or self._is_current(loaded):
             self._finish(slot, change or Written(loaded.snapshot))
         else:
-            self._refresh(slot, create=slot.queue[0].opens)
-
-    def _resume(self, slot: _Slot, then: Callable[[_Slot, Any], None]) -> Callable[[Any], None]:
-        slot.waiting = True
-        return lambda outcome: self.tell(_Resume(slot, then, outcome))
-
-    def _refresh(self, slot: _Slot, create: bool = False) -> None:
-        job = partial(_load, self._store, slot.queue[0], slot.loaded, create)
-        self._workers.readers.start(job, self._resume(slot, self._refreshed))
-
-    def _refreshed(self, slot: _Slot, loaded: Loaded | Exception) -> None:
-        if isinstance(loaded, Exception):
-            return self._finish(slot, loaded)
-        if slot.loaded and slot.loaded.head.key != loaded.head.key:
-            self._forget(slot.name)
-        elif not loaded.continues:
-            self._outdate(slot.name)
-        slot.verified = True
-        self._hold(slot, loaded)
-
-    def _write(self, slot: _Slot, loaded: Loaded, change: Change) -> None:
-        snapshot, head = loaded.snapshot, loaded.head
-        if not head.key:  # only a write creates a conversation
-            return self._refresh(slot, create=True)
-        setup, revision = slot.queue[0].setup, snapshot.revision + 1
-        base, truncate = None, None
-        if change.rewrite:
-            base = structs.replace(change.rewrite, revision=revision)
-            change = structs.replace(change, rewrite=base)
-            truncate = base.length - len(change.entries) if base.epoch != snapshot.epoch else None
-        elif revision == 1 or revision - head.base_revision > max(_REBASE_AFTER, len(snapshot.steps) // 8):
-            base = snapshot  # not the next one, whose messages are still being counted
-        commit = Commit(
-            key=snapshot.key,
-            revision=revision,
-            earlier_trail=head.trail,
-            trail=trail.extended(head.trail, self._chance),
-            rows=[codec.to_row(entry) for entry in change.entries],
-            edits=codec.encode_edits(change.edits) if change.edits else None,
-            base=Base(base.revision, partial(codec.encode_base, base, setup.tokenizer)) if base else None,
-            truncate=truncate,
-            append_key=change.append_key,
-            settings=change.settings,
-            fence=change.fence,
-        )
-        slot.change = change
-        uncounted = [entry for entry in change.entries if not hasattr(entry, "counts")]
-        size = sum(entry.size // (4 if entry.stamp.sampled else 1) for entry in uncounted)
-
-        def count() -> Snapshot:
-            """The next snapshot, made while the disk is at work."""
-            records.count_entries(uncounted, setup.wire)
-            return change.rewrite or advance(snapshot, revision, change.entries, change.edits)
-
-        done = self._resume(slot, partial(self._committed, commit))
-        counted, committed = _both(done)
-        # Alone, the loop would only wait for the disk; in company, its time is what is scarce.
-        inline = size <= (_COUNT_INLINE if self._commits.is_busy else _COUNT_INLINE_ALONE)
-        self._commits.add(commit, committed)
-        has_files = any(entry.message.has_media for entry in uncounted)  # a small one may unpack to a lot
-        if has_files or size > _COUNT_APART or len(change.entries) > _MANY_ENTRIES:
-            self._workers.bulk.start(count, counted)
-        elif inline:
-            counted(attempt(count))
-        else:
-            self._counts.add(count, counted)
-
-    def _committed(
-        self, commit: Commit, slot: _Slot, both: tuple[Snapshot | Exception, Outcome | Exception]
-    ) -> None:
-        assert slot.loaded
-        snapshot, (advanced, outcome) = slot.loaded.snapshot, both
-        if isinstance(outcome, Exception):
-            self._finish(slot, outcome)
-        elif isinstance(outcome, range):
-            self._finish(slot, Written(snapshot, outcome))
-        elif outcome == "fenced":
-            self._finish(slot, Conflict("the lease has passed to another worker"))
-        elif outcome == "stale":
-            self._lost_race(slot)
-        else:
-            self._advanced(commit, slot, advanced)
-
-    def _lost_race(self, slot: _Slot) -> None:
-        slot.losing_since = slot.losing_since or time.monotonic()
-        if time.monotonic() - slot.losing_since > RACE_SECONDS:
-            self._finish(slot, Conflict("other workers kept changing the conversation; nothing was written"))
-        else:
             self._refresh(slot)
 
-    def _advanced(self, commit: Commit, slot: _Slot, snapshot: Snapshot | Exception) -> None:
-        if isinstance(snapshot, Exception):
-            return self._finish(slot, snapshot)
+    def _committed(self, slot: _Slot, change: Change, result: Result) -> None:
         assert slot.loaded
-        change, head = slot.change, slot.loaded.head
-        head = structs.replace(
-            head,
-            revision=commit.revision,
-            trail=commit.trail,
-            base_revision=commit.base.revision if commit.base else head.base_revision,
-            settings_hash=slot.queue[0].setup.settings_hash if change.settings else head.settings_hash,
-        )
-        self._hold(slot, Loaded(structs.replace(snapshot, trail=commit.trail), head))
-        for event in change.events:
-            self._publish(event)
-        indices = range(snapshot.length - len(change.entries), snapshot.length)
-        self._finish(slot, Written(slot.loaded.snapshot, indices, changed=True))
+        before = slot.loaded.snapshot
+        if isinstance(result, Loaded):
+            self._hold(slot, result)
+            if result.snapshot.epoch != before.epoch:
+                self._to_budget(Truncated(slot.name))
+            for event in change.events:
+                self._publish(event)
+            length = result.snapshot.length
+            self._finish(slot, Written(result.snapshot, change, range(length - len(change.entries), length)))
+        elif result is not None:
+            self._finish(slot, Written(before, None, result) if isinstance(result, range) else result)
+        else:
+            slot.losing_since = slot.losing_since or time.monotonic()
+            if time.monotonic() - slot.losing_since <= RACE_SECONDS:
+                return self._refresh(slot)
+            self._finish(slot, Conflict("other workers kept changing the conversation; nothing was written"))
 
     def _finish(self, slot: _Slot, outcome: Written | Exception) -> None:
+        slot.waiting = False
         if isinstance(outcome, Locked):
             slot.backoff = slot.backoff or Backoff()
             if pause := slot.backoff.next_pause():
-                self.tasks.start_soon(_after, pause, self._resume(slot, lambda *_: None))
+                slot.waiting = True
+                self.tasks.start_soon(self._retry, slot, pause)
                 return
         command = slot.queue.popleft()
-        slot.verified, slot.change, slot.backoff, slot.losing_since = False, Change(), None, None
+        slot.verified, slot.backoff, slot.losing_since = False, None, None
         if isinstance(outcome, Exception):
-            command.reply.fail(outcome)
+            command.reply.fail(public(outcome))
             while slot.queue and isinstance(outcome, Locked | Stalled):  # they have waited as long
-                slot.queue.popleft().reply.fail(type(outcome)(*outcome.args))
+                slot.queue.popleft().reply.fail(public(outcome))
             return
-        if command.watched:
-            slot.reported = command.setup.wire
-            self._changed(Changed(slot.name, outcome.snapshot, command.setup))
+        if isinstance(command, Write):
+            slot.reported = command.session.setup.wire
+            self._to_budget(Changed(command.session, outcome.snapshot))
         command.reply.keep(outcome)
+
+    async def _retry(self, slot: _Slot, pause: float) -> None:
+        await anyio.sleep(pause)
+        self.tell(_Resumed(slot))
+
+    def _is_current(self, loaded: Loaded) -> bool:
+        return self._store.is_current(loaded.head.key, loaded.head.revision, loaded.head.trail)
 
     def _hold(self, slot: _Slot, loaded: Loaded) -> None:
         if not slot.loaded or loaded.snapshot is not slot.loaded.snapshot:
@@ -315,44 +259,5 @@ class Transcript(Actor[Command | Evict | _Resume]):
 
     def _remove(self, slot: _Slot) -> None:
         del self._slots[slot.name]
-        self._weights.drop(slot.name)
-        self._forget(slot.name)
-
-
-def _weight(snapshot: Snapshot) -> int:
-    summaries = (*snapshot.superseded, *([snapshot.summary] if snapshot.summary else []))
-    held = snapshot.load.held + len(snapshot.digest) + sum(len(summary.text) for summary in summaries)
-    held += sum(len(pin.text) for pin in snapshot.pins.values())
-    return held + _BYTES_PER_STEP * len(snapshot.steps) + _BYTES_PER_CONVERSATION
-
-
-async def _after(seconds: float, wake: Callable[[None], None]) -> None:
-    await anyio.sleep(seconds)
-    wake(None)
-
-
-def _count_all(jobs: list[Callable[[], Snapshot]]) -> list[Snapshot | Exception]:
-    return [attempt(job) for job in jobs]
-
-
-def _both(done: Callable[[Any], None]) -> tuple[Callable[[Any], None], Callable[[Any], None]]:
-    """Two callbacks; the later one calls `done` with both values, so the actor wakes once."""
-    values: dict[int, Any] = {}
-
-    def arrive(place: int, value: Any) -> None:
-        values[place] = value
-        if len(values) == 2:
-            done((values[0], values[1]))
-
-    return partial(arrive, 0), partial(arrive, 1)
-
-
-def _load(store: Store, command: Command, known: Loaded | None, create: bool) -> Loaded:
-    name, setup = command.conversation, command.setup
-    look = partial(records.load, name=name, setup=setup, known=known)
-    loaded = store.read(look)
-    if create and not loaded.head.key:
-        store.create(name, setup.format, setup.settings)
-        if not (loaded := store.read(look)).head.key:
-            raise Conflict("the conversation was deleted as it was being created")
-    return loaded
+        self._memory.forget(slot.name)
+        self._to_budget(Forget(slot.name))

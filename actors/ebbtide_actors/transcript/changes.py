@@ -4,14 +4,16 @@ from collections.abc import Collection, Sequence
 
 from msgspec import Struct, structs
 
+from ..budget.rules import result_cap
 from ..kernel.threads import paced
 from ..model.errors import InvalidMessage
 from ..model.events import Event, OutputOffloaded
 from ..model.message import Call, Counts, Entry, Message, Result, Shown, Stamp
 from ..model.previews import preview_on_arrival
 from ..model.reasoning import edited, lacks_reasoning
+from ..model.setup import Setup
 from ..model.view import Snapshot
-from ..ports import Lease, Setup
+from ..ports import Lease
 from .edits import Defer, Edit, answers
 
 _CACHE_ONLY_PARTS = ("options",)  # a change costs the cache, but voids neither counts nor reasoning
@@ -68,7 +70,7 @@ def append(
                 raise UnknownCall(position, result)
         if arrival.counts:
             entry.counts = arrival.counts
-            if previews := preview_on_arrival(entry, snapshot, setup):
+            if previews := preview_on_arrival(entry, result_cap(snapshot, setup), setup):
                 entry.stamp = structs.replace(stamp, previews=previews)
                 events += [offloaded(conversation, entry, slot) for slot in previews]
         entries.append(entry)
@@ -100,11 +102,11 @@ def repin(snapshot: Snapshot, setup: Setup, key: str, pin: Shown | None) -> Chan
     return Change(rewrite=edited(snapshot, snapshot.steps, setup, pins=pins))
 
 
-def reframed(snapshot: Snapshot, setup: Setup) -> Snapshot:
+def refitted(snapshot: Snapshot, setup: Setup) -> Snapshot:
     """The view under these settings: a changed prefix is an edit of all that follows it."""
-    changed = snapshot.frame != setup.frame and any(
-        snapshot.frame.get(part) != digest
-        for part, digest in setup.frame.items()
+    changed = snapshot.fingerprints != setup.fingerprints and any(
+        snapshot.fingerprints.get(part) != fingerprint
+        for part, fingerprint in setup.fingerprints.items()
         if part not in _CACHE_ONLY_PARTS
     )
     if not changed and not lacks_reasoning(snapshot.steps, setup):

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from ..model.message import Call, Entry, Shown, Stamp
+from ..model.setup import Wire
 from ..model.usage import Anchor, Calibration, Meter, Sent, Usage
 from ..model.view import Answer, Limit, Snapshot, Step, Summary, total_load
-from ..ports import Row, Wire
+from ..ports import Row
 from . import stored
 from .edits import CloseCalls, Defer, Edit, Limited, Metered, Note, Summarised
 from .stored import pin, unpin
@@ -155,30 +156,26 @@ def _unpin_meter(meter: stored.Meter) -> Meter:
 def _pin_edit(edit: Edit) -> stored.Edit:
     match edit:
         case CloseCalls():
-            return stored.CloseCalls()
+            return stored.Edit("CloseCalls")
         case Note(shown):
-            return stored.Note(_pair(shown))
+            return stored.Edit("Note", shown=_pair(shown))
         case Defer(call):
-            return stored.Defer(pin(stored.Call, call))
+            return stored.Edit("Defer", call=pin(stored.Call, call))
         case Metered(meter):
-            return stored.Metered(_pin_meter(meter))
+            return stored.Edit("Metered", meter=_pin_meter(meter))
         case Summarised(summary):
-            return stored.Summarised(pin(stored.Summary, summary))
+            return stored.Edit("Summarised", summary=pin(stored.Summary, summary))
         case Limited(limit):
-            return stored.Limited(pin(stored.Limit, limit))
+            return stored.Edit("Limited", limit=pin(stored.Limit, limit))
 
 
 def _unpin_edit(edit: stored.Edit) -> Edit:
-    match edit:
-        case stored.CloseCalls():
-            return CloseCalls()
-        case stored.Note(pair):
-            return Note(_shown(pair))
-        case stored.Defer(call):
-            return Defer(unpin(Call, call))
-        case stored.Metered(meter):
-            return Metered(_unpin_meter(meter))
-        case stored.Summarised(summary):
-            return Summarised(unpin(Summary, summary))
-        case stored.Limited(limit):
-            return Limited(unpin(Limit, limit))
+    if edit.shown:
+        return Note(_shown(edit.shown))
+    if edit.call:
+        return Defer(unpin(Call, edit.call))
+    if edit.meter:
+        return Metered(_unpin_meter(edit.meter))
+    if edit.summary:
+        return Summarised(unpin(Summary, edit.summary))
+    return Limited(unpin(Limit, edit.limit)) if edit.limit else CloseCalls()

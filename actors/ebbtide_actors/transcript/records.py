@@ -6,15 +6,17 @@ written since. A base is written at each rewrite of the view, and now and then a
 
 import zlib
 from collections.abc import Sequence
+from functools import partial
 from itertools import groupby
 
 import msgspec
 from msgspec import Struct, structs
 
-from ..model.errors import StoreError
+from ..model.errors import Conflict, StoreError
 from ..model.message import Counts, Entry, Shown
+from ..model.setup import Setup, Wire
 from ..model.view import Snapshot, pin_tokens, total_load
-from ..ports import Head, Reading, Setup, Wire
+from ..ports import Head, Reading, Session, Store
 from . import codec
 from .edits import Builder
 from .trail import grew_from
@@ -31,16 +33,26 @@ def count_entries(entries: Sequence[Entry], wire: Wire) -> None:
         entry.counts = wire.count(entry.message, entry.stamp.sampled)
 
 
-def load(reading: Reading, name: str, setup: Setup, known: Loaded | None) -> Loaded:
+def load(store: Store, session: Session, known: Loaded | None, create: bool) -> Loaded:
     """The stored state, reading only what `known` lacks where that is possible. Empty if there is none."""
+    look = partial(_read, name=session.name, setup=session.setup, known=known)
+    loaded = store.read(look)
+    if create and not loaded.head.key:
+        store.create(session.name, session.setup.format, session.setup.settings)
+        if not (loaded := store.read(look)).head.key:
+            raise Conflict("the conversation was deleted as it was being created")
+    return loaded
+
+
+def _read(reading: Reading, name: str, setup: Setup, known: Loaded | None) -> Loaded:
     head = reading.head(name)
     if head is None:
-        return Loaded(Snapshot(frame=setup.frame), Head(0, setup.format, 0, 0, b""))
+        return Loaded(Snapshot(fingerprints=setup.fingerprints), Head(0, setup.format, 0, 0, b""))
     if head.format != setup.format:
         raise ValueError(f"this conversation is stored in the {head.format} format, not {setup.format}")
     continues = known is not None and _grew_from(head, known.head)
     try:
-        # Before its first write, a snapshot has the frame of whichever handle loaded it.
+        # Before its first write, a snapshot has the fingerprints of whichever handle loaded it.
         if known and continues and known.head.revision >= max(1, head.base_revision):
             snapshot = known.snapshot
         else:
@@ -63,7 +75,7 @@ def _grew_from(head: Head, earlier: Head) -> bool:
 def _load_base(reading: Reading, key: int, setup: Setup) -> Snapshot:
     document = reading.document(key, "base")
     if document is None:
-        return Snapshot(key=key, frame=setup.frame)
+        return Snapshot(key=key, fingerprints=setup.fingerprints)
     base = codec.decode_base(document)
     entries: dict[int, Entry] = {}
     for _, run in groupby(enumerate(sorted(base.counts)), lambda pair: pair[1] - pair[0]):

@@ -6,32 +6,34 @@ from msgspec import structs
 
 from ..model.message import Call
 from ..model.reasoning import edited
+from ..model.setup import Setup
+from ..model.usage import Meter
 from ..model.view import Snapshot, Step
-from ..ports import Reading, Setup
-from .codec import to_entry
+from ..ports import Reading, Store
+from .codec import encode_base, to_entry
 from .edits import NOT_RUN_YET, Builder, CloseCalls, answers
 from .records import count_entries
 
 
-def rewound(reading: Reading, snapshot: Snapshot, setup: Setup, length: int) -> Snapshot:
+def fork(store: Store, source: Snapshot, setup: Setup, name: str, length: int | None) -> None:
+    copy = source if length in (None, source.length) else rewound(store, source, setup, length or 0)
+    copy = structs.replace(copy, meter=Meter(copy.meter.calibration))  # the spend stays with the source
+    store.fork(
+        source.key, source.revision, name, copy.length, encode_base(copy, setup.tokenizer), setup.settings
+    )
+
+
+def rewound(store: Store, snapshot: Snapshot, setup: Setup, length: int) -> Snapshot:
     if not isinstance(length, int) or not 0 <= length <= snapshot.length:
         raise ValueError(f"length must be a whole number from 0 to {snapshot.length}, not {length!r}")
     told = [item for item in (*snapshot.superseded, snapshot.summary) if item and item.upto <= length]
     summary = told.pop() if told else None
-    meter = snapshot.meter
-    limit = snapshot.limit
+    meter, limit = snapshot.meter, snapshot.limit
     if not length:
         limit = structs.replace(limit, tokens=None) if limit else None
         meter = structs.replace(meter, calibration=structs.replace(meter.calibration, anchor=None))
-    start = structs.replace(
-        snapshot,
-        epoch=snapshot.epoch + 1,
-        length=length,
-        summary=summary,
-        superseded=tuple(told),
-        meter=meter,
-        limit=limit,
-    )
+    start = structs.replace(snapshot, epoch=snapshot.epoch + 1, length=length, meter=meter, limit=limit)
+    start = structs.replace(start, summary=summary, superseded=tuple(told))
     if not length:
         return start.with_steps((), digest=b"", folded=0, narrated=0, compacted_to=0, deferred=())
     start = structs.replace(start, deferred=(*snapshot.deferred, *_deferred_again(snapshot, length)))
@@ -40,7 +42,7 @@ def rewound(reading: Reading, snapshot: Snapshot, setup: Setup, length: int) -> 
     # A checkpoint leaves out the current request for as long as a user message follows it.
     lacks_request = snapshot.folded and _holds_request(snapshot.steps) and not _holds_request(steps)
     if tells_too_much or lacks_request:
-        result = _rebuilt(reading, start, setup)
+        result = store.read(lambda reading: _rebuilt(reading, start, setup))
         gone = set(start.deferred) - _calls(result.steps)
     else:
         result = start.with_steps(steps)

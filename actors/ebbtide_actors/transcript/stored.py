@@ -4,7 +4,7 @@ The structs in memory may change freely. Values are copied by the names in this 
 renamed there fails at once, and never loads as a default.
 """
 
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from msgspec import Struct, structs
 
@@ -83,7 +83,7 @@ class Usage(Struct, omit_defaults=True):
     cache_write_tokens: int = 0
 
 
-class Sent(Struct):
+class Sent(Struct, rename={"fingerprints": "frame"}):
     ticket: int
     at: float
     revision: int
@@ -91,7 +91,7 @@ class Sent(Struct):
     epoch: int
     generation: int
     compactions: int
-    frame: dict[str, str]
+    fingerprints: dict[str, str]
     counted: int
     spent_reasoning: int
     forecast: int
@@ -124,7 +124,7 @@ class Meter(Struct):
     long_ttl_gain: float
 
 
-class Snapshot(Struct):
+class Snapshot(Struct, rename={"fingerprints": "frame"}):
     revision: int
     length: int
     epoch: int
@@ -136,7 +136,7 @@ class Snapshot(Struct):
     unanswered: int
     deferred: list[Call]
     pins: dict[str, Shown]
-    frame: dict[str, str]
+    fingerprints: dict[str, str]
     digest: bytes
     folded: int
     narrated: int
@@ -154,28 +154,12 @@ class Base(Struct):
     snapshot: Snapshot
 
 
-class CloseCalls(Struct, tag="CloseCalls"):
-    pass
+class Edit(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """Each type but the first has one of the other fields."""
 
-
-class Note(Struct, tag="Note"):
-    shown: Shown
-
-
-class Defer(Struct, tag="Defer"):
-    call: Call
-
-
-class Metered(Struct, tag="Metered"):
-    meter: Meter
-
-
-class Summarised(Struct, tag="Summarised"):
-    summary: Summary
-
-
-class Limited(Struct, tag="Limited"):
-    limit: Limit
-
-
-Edit = CloseCalls | Note | Defer | Metered | Summarised | Limited
+    type: Literal["CloseCalls", "Note", "Defer", "Metered", "Summarised", "Limited"]
+    shown: Shown | None = None
+    call: Call | None = None
+    meter: Meter | None = None
+    summary: Summary | None = None
+    limit: Limit | None = None

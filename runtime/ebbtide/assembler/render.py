@@ -21,9 +21,10 @@ class Rendering:
 
     def __init__(self, format: Format, traits: Traits, resources: str) -> None:
         self.made_for = traits, resources
+        self.revision = 0  # of the latest view that was rendered
         self._format, self._traits, self._resources = format, traits, resources
         self._valid_id = re.compile(format.call_id_pattern).fullmatch
-        self._one_system = traits.one_system and format.name == "openai-chat"
+        self._one_system = traits.one_system and format.templated
         self._hoists = format.user_first or self._one_system
         self._restart(None)
 
@@ -64,7 +65,7 @@ class Rendering:
         self._messages.truncate(messages)
         while len(self._ids) > ids:
             self._ids.popitem()
-        self._steps, self._waiting = steps, []
+        self._steps, self._waiting, self.revision = steps, [], snapshot.revision
         for position in range(done, len(steps)):
             self._add_step(steps[position], steps[position - 1] if position else None)
             if not self._waiting and not (
@@ -136,16 +137,7 @@ class Rendering:
     def _add_reply(self, step: Step) -> None:
         format, calls = self._format, step.calls
         ids = [self._unique(call) for call in calls]
-        answers = [
-            Answered(
-                a.call,
-                calls[a.call],
-                ids[a.call],
-                a.result.block if a.result else None,
-                a.shown.text if a.shown else None,
-            )
-            for a in step.answers
-        ]
+        answers = [_answered(answer, calls[answer.call], ids[answer.call]) for answer in step.answers]
         if step.flat or not all(map(format.can_show, answers)):
             return self._say(_as_text(step))
         if step.shown:
@@ -176,6 +168,11 @@ class Rendering:
         return candidate
 
 
+def _answered(answer: Answer, call: Call, wire_id: str) -> Answered:
+    block, shown = answer.result.block if answer.result else None, answer.shown
+    return Answered(answer.call, call, wire_id, block, shown.text if shown else None)
+
+
 def _basis(snapshot: Snapshot) -> object:
     return snapshot.key, snapshot.generation, opening_length(snapshot.steps)
 
@@ -189,11 +186,8 @@ def _shares(reply: Step, following: Step) -> bool:
 
 def _result_text(answer: Answer, call_id: str = "") -> str:
     result = answer.result
-    attached = (
-        f"\n[{len(result.media)} attachment(s) not shown]"
-        if result and result.media and not answer.shown
-        else ""
-    )
+    hidden = len(result.media) if result and not answer.shown else 0
+    attached = f"\n[{hidden} attachment(s) not shown]" if hidden else ""
     outcome = {"outcome": "error"} if result and result.is_error else {}
     return quote(
         "tool-result", answer.text + attached, call=call_id or (result.call_id if result else ""), **outcome

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from msgspec import structs
+from msgspec import Struct, structs
 
-from ebbtide_actors.cache_planner.rules import CachePlan
 from ebbtide_actors.model.message import Counts, Json, Media, Message, Shown
+from ebbtide_actors.model.setup import Counter, RejectedSummary, SummaryJob
+from ebbtide_actors.model.usage import CachePlan
 from ebbtide_actors.model.view import Snapshot, Step
-from ebbtide_actors.ports import Counter, RejectedSummary, SummaryJob
 from ebbtide_actors.transcript.changes import Arrival
 
 from ..formats import FORMATS
@@ -25,27 +25,18 @@ _CALL_FRAMING = 6
 _SEALED_PER_TOKEN = 6  # characters of signature for one token of the reasoning that it hides
 
 
-class Wire:
-    def __init__(
-        self,
-        format: Format,
-        model: str,
-        traits: Traits,
-        count: Counter,
-        *,
-        system: Any = None,
-        tools: Sequence[Json] = (),
-        resources: str = "",
-        options: Json | None = None,
-        cache: CachePlan | None = None,
-        listing: Listing | None = None,
-        answers_recall: bool = False,
-    ) -> None:
-        self.format, self.model, self.traits, self.listing = format, model, traits, listing
-        self.resources, self.answers_recall = resources, answers_recall
-        self._count, self._cache = count, cache or CachePlan("off", "", None, "")
-        self._system, self._tools, self._options = system, list(tools), options or {}
-        self.has_prefix = bool(system or resources)
+class Wire(Struct, frozen=True, eq=False):
+    format: Format
+    model: str
+    traits: Traits
+    counter: Counter
+    system: Any = None
+    tools: list[Json] = []
+    resources: str = ""
+    options: Json = {}
+    cache: CachePlan = CachePlan("off", "", None, "")  # for a summary job
+    listing: Listing | None = None
+    answers_recall: bool = False
 
     def admit(self, given: Any, root: str) -> Arrival:
         """Checks one of the caller's messages and makes it ours."""
@@ -59,6 +50,8 @@ class Wire:
             raise fault.public(root) from None
 
     def read_response(self, given: Any) -> Response:
+        if isinstance(given, Response):  # from a replay, which has no provider
+            return given
         response = plain(given, "response")
         try:
             if not isinstance(response, dict):
@@ -74,7 +67,7 @@ class Wire:
             raise fault.public("message") from None
 
     def count(self, message: Message, sampled: bool = False) -> Counts:
-        count = self._count
+        count = self.counter
         own = count(message.text) + count(message.other) + self._media(message.media)
         for call in message.calls:
             own += count(f"{call.name} {call.arguments}") + _CALL_FRAMING
@@ -88,7 +81,7 @@ class Wire:
     def _media(self, media: Sequence[Media]) -> int:
         if not media:
             return 0
-        return round(sum(media_tokens(item, self.traits, self._count) for item in media) / self.traits.ratio)
+        return round(sum(media_tokens(item, self.traits, self.counter) for item in media) / self.traits.ratio)
 
     def rendering(self) -> Rendering:
         return Rendering(self.format, self.traits, self.resources)
@@ -97,15 +90,15 @@ class Wire:
         return self._payload(self._parts(rendering, view, cache, stream))
 
     def _parts(self, rendering: Rendering, view: Snapshot, cache: CachePlan, stream: bool) -> Parts:
-        messages, system = rendering.render(view), self._system
+        messages, system = rendering.render(view), self.system
         if rendering.hoisted:
             blocks = [{"type": "text", "text": system}] if isinstance(system, str) else system or []
             system = [*blocks, *({"type": "text", "text": text} for text in rendering.hoisted)]
         return Parts(
             model=self.model,
             system=system,
-            tools=self._tools,
-            options=self._options,
+            tools=self.tools,
+            options=self.options,
             messages=messages,
             opening=rendering.opening,
             stream=stream,
@@ -121,20 +114,14 @@ class Wire:
 
     def summary_job(self, view: Snapshot | None, prompt: str, text: str, max_tokens: int) -> SummaryJob:
         ask = Step("note", 0, shown=Shown(prompt, 0))
-        options = self.format.summary_options(self._options, max_tokens)
-        if (
-            self.format.name == "openai-chat" and self.traits.family != "gpt"
-        ):  # others know only the older name
-            options = {"max_tokens" if k == "max_completion_tokens" else k: v for k, v in options.items()}
+        options = self.format.summary_options(self.options, max_tokens, self.traits)
         if view:
             parts = self._parts(
-                self.rendering(), structs.replace(view, steps=(*view.steps, ask)), self._cache, False
+                self.rendering(), structs.replace(view, steps=(*view.steps, ask)), self.cache, False
             )
         else:
             alone = Rendering(self.format, self.traits, "")
-            parts = self._parts(
-                alone, Snapshot(steps=(ask,)), structs.replace(self._cache, mode="off"), False
-            )
+            parts = self._parts(alone, Snapshot(steps=(ask,)), structs.replace(self.cache, mode="off"), False)
             parts = structs.replace(parts, system=None, tools=[])
             options = {k: v for k, v in options.items() if k not in ("tool_choice", "parallel_tool_calls")}
         params = self._payload(structs.replace(parts, options=options)).params()

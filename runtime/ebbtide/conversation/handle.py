@@ -9,206 +9,301 @@ from msgspec import structs
 
 from ebbtide_actors.compactor.checkpoint import digest, evidence
 from ebbtide_actors.compactor.checkpoint.evidence import Evidence
-from ebbtide_actors.compactor.planning.plan import CompressionResult
+from ebbtide_actors.messages import Compact, CompressionResult
 from ebbtide_actors.model.errors import InvalidMessage
 from ebbtide_actors.model.message import Json, Shown
-from ebbtide_actors.model.usage import Meter
 from ebbtide_actors.model.view import FRAMING, pin_text
-from ebbtide_actors.ports import Setup
-from ebbtide_actors.transcript import changes, codec
+from ebbtide_actors.transcript import changes
+from ebbtide_actors.transcript.commands import Fork
 
-from ..assembler.request import Request, assemble, counted, wire_of
 from ..formats.normalize import checked_id, plain
-from ..recall import answers as recall
+from ..recall.answers import answer
 from ..recall.search import Hit
-from ..supervisor import Host
-from . import append as appending
-from . import reply as recording
-from . import sync as syncing
-from .reply import Reply, ToolCall
+from .append import admit, append, append_result
+from .reply import Reply, ToolCall, record, recover, to_tool_call
+from .request import Request, assemble, with_options
+from .rewind import rewind
+from .session import Session
 from .status import Status, status_of
-from .stored_settings import Settings
 from .stream import Stream
+from .sync import sync
 
 E = TypeVar("E")
 
 
 class Conversation:
-    """Holds settings and no state, so any number of handles and tasks may share a conversation.
+    """A handle on one conversation, from `Runtime.conversation`, `Runtime.get` or `fork`.
 
-    A cancelled call is done or not done, never half.
+    It holds settings and no state, so any number of handles and tasks may share a conversation.
+
+    Every call raises `StoreError` if the store fails, and `Error` if the runtime is closed or belongs to
+    another event loop. A write raises `Conflict` if other workers keep overtaking it. A cancelled read has
+    no effect. A cancelled write is done or not done, never half: once accepted, it runs to its end.
+
+    Attributes:
+        id: The conversation's id.
     """
 
-    def __init__(self, host: Host, id: str, settings: Settings, setup: Setup) -> None:
-        self.id = id
-        self._owner, self._settings, self._setup = host, settings, setup
+    def __init__(self, session: Session) -> None:
+        self.id, self._unchecked = session.name, session
 
     @property
-    def _host(self) -> Host:
-        self._owner.check_caller()
-        self._owner.check_open()
-        return self._owner
+    def _session(self) -> Session:
+        self._unchecked.supervisor.check_caller()
+        return self._unchecked
 
     def __repr__(self) -> str:
-        return f"Conversation({self.id!r}, format={self._setup.format!r}, model={self._setup.model!r})"
+        setup = self._unchecked.setup
+        return f"Conversation({self.id!r}, format={setup.format!r}, model={setup.model!r})"
 
     async def append(self, *messages: Any, key: str | None = None) -> list[int]:
-        """Stores all of the messages or none, and returns their indices. A repeated `key` changes nothing."""
-        key = None if key is None else checked_id(key, "key")
-        arrivals = await appending.admit(self._host, self._setup, messages)
-        return list((await appending.append(self._host, self.id, self._setup, arrivals, key)).indices)
+        """Stores all of the messages or none, and returns their indices.
+
+        Args:
+            messages: Dicts or SDK objects, in the conversation's format.
+            key: Makes a retry safe: with a key that was used before, nothing is stored and the earlier
+                indices are returned.
+
+        Raises:
+            InvalidMessage: A message is malformed, or a result answers no call.
+            LimitExceeded: A message or the key is too large.
+
+        If cancelled, the messages may have been stored; a retry with the same `key` tells.
+        """
+        session, key = self._session, None if key is None else checked_id(key, "key")
+        return list((await append(session, await admit(session, messages), key)).indices)
 
     async def tool_result(self, call_id: str, content: Any, *, is_error: bool = False) -> int:
-        """Appends one result: text, the format's content blocks, or any JSON value. Returns its index."""
-        return await appending.append_result(self._host, self.id, self._setup, call_id, content, is_error)
+        """Appends the result of one call, and returns its index.
+
+        Args:
+            call_id: The `id` of the call. Results may come in any order.
+            content: Text, the format's content blocks, or any other JSON value.
+            is_error: Tells the model that the call failed.
+
+        Raises:
+            InvalidMessage: There is no such call, or `content` is not JSON.
+            LimitExceeded: `content` is too large.
+
+        If cancelled, call it again: repeating a result changes nothing.
+        """
+        return await append_result(self._session, call_id, content, is_error)
 
     async def sync(self, messages: Sequence[Any], *, rewind: bool = False) -> list[int]:
-        """Appends what is new in the caller's whole list, and returns those indices."""
-        return await syncing.sync(self._host, self.id, self._setup, messages, rewind)
+        """Appends what is new in the caller's own list, and returns those indices.
+
+        Args:
+            messages: The whole history.
+            rewind: Where the list differs from the log, cut the log there and follow the list.
+
+        Raises:
+            Conflict: The list differs from the log, and `rewind` is false.
+            InvalidMessage: As for `append`.
+
+        If cancelled, call it again with the same list.
+        """
+        return await sync(self._session, messages, rewind)
 
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
-        """One holder at a time, across processes; others queue. Not reentrant."""
-        async with self._host.leases.hold(self.id, "turn"):
+        """With `async with`: one holder at a time, across processes. Others queue, with no deadline.
+
+        Raises:
+            Error: This task holds the turn already.
+
+        Cancelling the wait or the block gives the turn up.
+        """
+        async with self._session.supervisor.leases.hold(self.id, "turn"):
             yield
 
     async def request(
         self, *, stream: bool = False, context: str | None = None, options: Mapping[str, Any] | None = None
     ) -> Request:
-        """The next request. `context` goes at its tail; `options` override the handle's for this one."""
-        setup = self._setup
-        if options:
-            format = wire_of(setup).format
-            overrides = format.flat_options(plain(options, "options"))
-            # The output limit has two names in one format, and only one may be sent.
-            replaced = format.output_keys if not overrides.keys().isdisjoint(format.output_keys) else ()
-            kept = {key: value for key, value in self._settings.options.items() if key not in replaced}
-            settings = structs.replace(self._settings, options=kept | overrides)
-            setup = structs.replace(
-                (await self._host.setup(settings))[1],
-                summarizer=setup.summarizer,
-                settings=setup.settings,
-                settings_hash=setup.settings_hash,
-            )
-        return await assemble(self._host, self.id, setup, stream, context)
+        """The next request: valid, and under the limit. It never waits for a model.
+
+        Args:
+            stream: Adds what a streamed call with usage needs.
+            context: Changing text, such as the time. It goes at the tail, and stays in the view.
+            options: Override the handle's, for this request.
+
+        Raises:
+            WindowTooSmall: Something that compaction may not touch does not fit.
+            InvalidMessage: The conversation is empty, or an argument is malformed.
+
+        If cancelled, `context` may have been added, open calls closed, and a compaction applied.
+        """
+        session = await with_options(self._session, options) if options else self._session
+        return await assemble(session, stream, context)
 
     async def record(self, request: Request, response: Any) -> Reply:
-        """Stores the reply and its usage. Repeating the call changes nothing."""
-        read = wire_of(self._setup).read_response(response)
-        return await recording.record(self._host, self.id, self._setup, request, read)
+        """Stores a reply and its usage, and answers its calls of the recall tools.
+
+        Args:
+            request: What `request` gave for this model call.
+            response: The provider's response, as a dict or the SDK's object.
+
+        Raises:
+            Conflict: Another reply is stored for this point, or the conversation was rewound or deleted.
+            InvalidMessage: `response` is malformed, or is an error.
+
+        If cancelled, call it again: repeating it changes nothing.
+        """
+        return await record(self._session, request, self._session.wire.read_response(response))
 
     def stream(self, request: Request, events: AsyncIterable[E]) -> Stream[E]:
-        """Use with `async with`: iterate for the events, then read `.reply`."""
-        return Stream(
-            events,
-            wire_of(self._setup),
-            lambda response: recording.record(self._host, self.id, self._setup, request, response),
-        )
+        """The streamed form of `record`. Use it with `async with`: iterate, then read `.reply`.
+
+        Args:
+            request: What `request` gave for this model call.
+            events: The provider's stream.
+
+        It raises as `record` does. If the block is cancelled, the text so far is stored.
+        """
+        return Stream(events, self._unchecked.wire, lambda read: record(self._session, request, read))
 
     async def recover(self, request: Request, error: Any) -> bool:
-        """True if the provider refused `request` as too large; the next one is then smaller."""
-        return await recording.recover(self._host, self.id, self._setup, request, error)
+        """True if the provider refused a request as too large. The next one is then smaller.
+
+        Args:
+            request: The request that was refused.
+            error: The SDK's exception, an error body, or `stream.error`.
+
+        Raises:
+            Conflict: The conversation was deleted since.
+
+        If cancelled, the limit may have been learned.
+        """
+        return await recover(self._session, request, error)
 
     async def pending_calls(self) -> list[ToolCall]:
-        snapshot = (await self._host.ask(self.id, self._setup)).snapshot
-        return [ToolCall.of(call) for call in snapshot.pending_calls()]
+        """The calls that have no result yet, deferred ones included. It only reads."""
+        return [to_tool_call(call) for call in (await self._session.read()).pending_calls()]
 
     async def defer(self, call_id: str) -> None:
-        """Requests show this call as not run yet, rather than interrupted, until its result comes."""
-        await self._host.ask(self.id, self._setup, lambda snapshot: changes.defer(snapshot, call_id))
+        """Has requests show the call `call_id` as not run yet, rather than interrupted.
+
+        Raises:
+            InvalidMessage: That call is not pending.
+
+        If cancelled, call it again: repeating it changes nothing.
+        """
+        await self._session.write(lambda snapshot: changes.defer(snapshot, call_id))
 
     async def pin(self, key: str, text: str) -> None:
-        """Puts `text` in every request, word for word."""
-        checked_id(key, "key")
+        """Puts `text` in every request, word for word, in place of any pin with the same `key`.
+
+        Raises:
+            InvalidMessage: `key` or `text` is no string.
+            LimitExceeded: One of them is too large.
+
+        If cancelled, call it again: repeating it changes nothing.
+        """
+        session, key = self._session, checked_id(key, "key")
         if not isinstance(text, str):
             raise InvalidMessage("text: must be a string")
         text = plain(text, "text")
-        await self._repin(
-            key, Shown(text, await counted(self._host, self._setup, pin_text(key, text)) + FRAMING)
-        )
+        pin = Shown(text, await session.count(pin_text(key, text)) + FRAMING)
+        await session.write(lambda view: changes.repin(view, session.setup, key, pin))
 
     async def unpin(self, key: str) -> None:
-        await self._repin(key, None)
-
-    async def _repin(self, key: str, pin: Shown | None) -> None:
-        await self._host.ask(
-            self.id, self._setup, lambda view: changes.repin(view, self._setup, key, pin), watched=True
-        )
+        """Removes the pin with this `key`, if there is one. If cancelled, call it again."""
+        await self._session.write(lambda view: changes.repin(view, self._unchecked.setup, key, None))
 
     async def history(self) -> list[Json]:
-        """Every message as it came, in order of arrival."""
-        archive = await self._host.archive(self.id, self._setup)
-        return [row.message for row in await self._host.workers.bulk.run(archive.rows)]
+        """Every message as it came, in order of arrival. It only reads.
+
+        Raises:
+            Conflict: The conversation was rewound or deleted during the read.
+        """
+        return [row.message for row in await self._session.in_thread((await self._session.log()).rows)]
 
     async def export(self) -> Json:
-        """The history with its times and settings, in the form that `ebbtide replay` reads."""
-        archive = await self._host.archive(self.id, self._setup)
-        entries = await self._host.workers.bulk.run(archive.entries)
-        stored = msgspec.json.decode(self._setup.settings)
+        """The history with its times and settings, as `ebbtide replay` reads it. It raises as `history`."""
+        session = self._session
+        entries = await session.in_thread((await session.log()).entries)
+        stored = msgspec.json.decode(session.setup.settings)
         return {
-            key: stored[key] for key in ("format", "model", "system", "tools", "resources", "options")
-        } | {
-            "window": self._setup.window,
+            **{key: stored[key] for key in ("format", "model", "system", "tools", "resources", "options")},
+            "window": session.setup.window,
             "messages": [entry.message.wire for entry in entries],
             "times": [entry.stamp.at for entry in entries],
         }
 
     async def read(self, handle: str) -> str:
-        """The whole text behind a `trh_` handle."""
-        archive = await self._host.archive(self.id, self._setup)
-        return await self._host.workers.readers.run(archive.read, handle)
+        """The whole text behind `handle`, which starts with `trh_`. It only reads.
+
+        Raises:
+            UnknownHandle: It names nothing in this conversation.
+        """
+        return await self._session.in_thread((await self._session.log()).read, handle)
 
     async def search(self, query: str, limit: int = 10) -> list[Hit]:
+        """The best `limit` messages for `query`, which is plain text, from the whole log.
+
+        Raises:
+            TypeError: `query` is no string, or `limit` no whole number.
+
+        It first brings the search index up to date. That goes on if the call is cancelled.
+        """
         if not isinstance(query, str) or not isinstance(limit, int):
             raise TypeError("search takes a string and a whole number")
-        archive = await self._host.archive(self.id, self._setup)
-        return await self._host.look_up(self.id, archive.search, plain(query, "query"), limit)
+        return await self._session.look_up((await self._session.log()).search, plain(query, "query"), limit)
 
     async def recall(self, name: str, arguments: Any) -> str:
-        """Answers one call of a recall tool."""
-        archive = await self._host.archive(self.id, self._setup)
-        return (await self._host.look_up(self.id, recall.answer, archive, name, arguments))[0]
+        """Answers a call of the recall tool `name`. `arguments` is an object, or its JSON text.
+
+        A bad name or bad arguments give an answer that says so, not an exception. It only reads.
+        """
+        return (await self._session.look_up(answer, await self._session.log(), name, arguments))[0]
 
     async def evidence(self) -> list[Evidence]:
-        """Snippets of the latest reads, newest first."""
-        snapshot = (await self._host.ask(self.id, self._setup)).snapshot
-        return await self._host.workers.bulk.run(
-            lambda: evidence.collect(digest.decode(snapshot.digest).reads, snapshot.steps, self._setup.policy)
+        """Snippets of the latest reads, newest first. It only reads."""
+        snapshot, policy = await self._session.read(), self._unchecked.setup.policy
+        return await self._session.in_thread(
+            lambda: evidence.collect(digest.decode(snapshot.digest).reads, snapshot.steps, policy)
         )
 
     async def compact(self, focus: str | None = None) -> CompressionResult:
-        """Compacts now. Unlike a request, this waits for the summariser."""
-        snapshot = (await self._host.ask(self.id, self._setup)).snapshot
-        return await self._host.compact(self.id, snapshot, self._setup, "manual", plain(focus, "focus"))
+        """Compacts now. Unlike a request, this waits for the summariser, and goes on without it if it fails.
+
+        Args:
+            focus: What the summary should give most room to.
+
+        If cancelled, the compaction goes on in the background.
+        """
+        demand = Compact(self._session, await self._session.read(), "manual", plain(focus, "focus"))
+        return await self._session.supervisor.compactor.ask(demand)
 
     async def settle(self) -> None:
-        """Waits until this conversation has no background work."""
-        await self._host.settle(self.id, self._setup)
+        """Waits until this conversation has no background work. Cancelling it stops none of that work."""
+        await self._session.settle()
 
     async def status(self) -> Status:
-        return status_of((await self._host.ask(self.id, self._setup)).snapshot, self._setup)
+        """Where the conversation stands under this handle's settings. It only reads."""
+        return status_of(await self._session.read(), self._unchecked.setup)
 
     async def rewind(self, length: int) -> None:
-        """Deletes the messages from index `length` on."""
-        await syncing.rewind(self._host, self.id, self._setup, length)
+        """Deletes the messages from index `length` on.
+
+        Raises:
+            ValueError: `length` is not between 0 and the number of messages.
+
+        If cancelled, it may have been done.
+        """
+        await rewind(self._session, length)
 
     async def clear(self) -> None:
-        """Deletes every message. Pins and settings stay."""
+        """Deletes every message. Pins and settings stay. If cancelled, it may have been done."""
         await self.rewind(0)
 
     async def fork(self, new_id: str, length: int | None = None) -> "Conversation":
-        """A new conversation with the first `length` messages; `Conflict` if the id is taken."""
-        host, setup = self._host, self._setup
-        checked_id(new_id, "new_id")
-        source = (await host.ask(self.id, setup)).snapshot
-        copy = (
-            source
-            if length in (None, source.length)
-            else await syncing.shortened(host, source, setup, length or 0)
-        )
-        copy = structs.replace(copy, meter=Meter(copy.meter.calibration))  # the spend stays with the source
-        base = await host.workers.bulk.run(codec.encode_base, copy, setup.tokenizer)
-        await host.workers.bulk.run(
-            host.store.fork, source.key, source.revision, new_id, copy.length, base, setup.settings
-        )
-        return Conversation(host, new_id, self._settings, setup)
+        """A copy under `new_id`, with the first `length` messages or all of them.
+
+        Raises:
+            Conflict: The id is taken, or this conversation was deleted.
+            ValueError: `length` is not between 0 and the number of messages.
+
+        If cancelled, the copy may exist, and is then whole.
+        """
+        await self._session.supervisor.command(Fork(self._session, checked_id(new_id, "new_id"), length))
+        return Conversation(structs.replace(self._unchecked, name=new_id))

@@ -1,23 +1,24 @@
 """A conversation's settings, and what follows from them for the actors."""
 
 import hashlib
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from msgspec import structs
 
-from ebbtide_actors.cache_planner.rules import SHORT, CachePlan
 from ebbtide_actors.model.errors import InvalidMessage, WindowTooSmall
 from ebbtide_actors.model.message import Json, leaves
+from ebbtide_actors.model.setup import CacheMode, CacheProfile, Counter, Setup
 from ebbtide_actors.model.tags import quote
-from ebbtide_actors.ports import CacheProfile, Counter, Setup, hash_settings
+from ebbtide_actors.model.usage import CachePlan
+from ebbtide_actors.ports import hash_settings
 
 from ..assembler.wire import Wire
 from ..formats import find_format
 from ..formats.base import Format, drop_markers
-from ..formats.fields import as_json, figure
+from ..formats.fields import as_json
 from ..formats.normalize import Malformed, measured, plain
-from ..providers.catalog import Traits, find_provider, traits_of
+from ..providers.catalog import find_provider, traits_of
 from ..providers.prices import find_listing
 from ..recall.tools import RECALL_NAMES, recall_tools
 from ..stores.credentials import without_credentials
@@ -42,16 +43,7 @@ def checked(given: Settings) -> Settings:
         raise InvalidMessage("resources: must map names to text")
     if not isinstance(options, dict):
         raise InvalidMessage("options: must be an object")
-    blocks = isinstance(system, list) and all(isinstance(block, dict) for block in system)
-    if not (
-        blocks or isinstance(system, str | None) or (format.name == "gemini" and isinstance(system, dict))
-    ):
-        raise InvalidMessage("system: must be a string or a list of blocks")
-    for position, block in enumerate(system if blocks else ()):
-        if format.name != "gemini" and not isinstance(block.get("type"), str):
-            raise InvalidMessage(f"system[{position}].type: must be a string")
-        if block.get("type") in ("text", "input_text") and not isinstance(block.get("text"), str):
-            raise InvalidMessage(f"system[{position}].text: must be a string")
+    format.check_system(system)
     options = {
         key: value
         for key, value in format.flat_options(options).items()
@@ -61,16 +53,16 @@ def checked(given: Settings) -> Settings:
         raise InvalidMessage(f"options.{owned[0]}: ebbtide fills this in; it cannot be an option")
     drop_markers(system)
     drop_markers(tools)
-    provider = given.provider and find_provider(given.provider, given.model, format.name).name
+    provider = given.provider and find_provider(given.provider, given.model, format.marks_blocks).name
     return structs.replace(
         given, provider=provider, options=options, system=system, tools=tools, resources=resources
     )
 
 
-def build_setup(settings: Settings, tokenizer: str, count: Counter) -> Setup:
+def build_setup(settings: Settings, tokenizer: str, count: Counter) -> tuple[Setup, Wire]:
     """Counts the prefix and may import the price list, so it runs off the loop."""
     format, model = find_format(settings.format), settings.model
-    provider = find_provider(settings.provider, model, format.name)
+    provider = find_provider(settings.provider, model, format.marks_blocks)
     traits, listing = traits_of(provider, model), find_listing(model, provider.price_id)
     window = settings.window or (listing and listing.window)
     if not window:
@@ -80,8 +72,8 @@ def build_setup(settings: Settings, tokenizer: str, count: Counter) -> Setup:
     if not all(isinstance(limit, int) and limit >= 0 for limit in limits):
         raise InvalidMessage(f"options.{format.output_keys[0]}: must be a number of tokens")
     reserve = max(limits, default=min(_DEFAULT_OUTPUT, max(1, window // 8)))
-    if format.name == "anthropic" and not limits:
-        options["max_tokens"] = reserve = reserve + figure(options, "thinking", "budget_tokens")
+    if not limits and (required := format.required_output(options, reserve)):
+        options[format.output_keys[0]] = reserve = required
     if reserve >= window:
         raise WindowTooSmall(f"the reserved output ({format.output_keys[0]})", reserve, window)
 
@@ -91,19 +83,21 @@ def build_setup(settings: Settings, tokenizer: str, count: Counter) -> Setup:
     )
     system_text = "\n".join(leaves(settings.system))
     public_tools, stored = without_credentials(tools), encode_settings(settings)  # a token may rotate
-    frame = {
-        "model": _digest([provider.name, model]),
-        "tools": _digest(public_tools),
-        "system": _digest(settings.system),
-        "resources": _digest(resources),
-        "options": _digest([options.get(key) for key in format.cache_keys]),
+    fingerprints = {
+        "model": _fingerprint([provider.name, model]),
+        "tools": _fingerprint(public_tools),
+        "system": _fingerprint(settings.system),
+        "resources": _fingerprint(resources),
+        "options": _fingerprint([options.get(key) for key in format.cache_keys]),
     }
     text = options.get("text")
     if traits.binds_reasoning and isinstance(text, dict) and text.get("format"):  # it is bound too
-        frame["tools"] = _digest([public_tools, text["format"]])
-    content = _digest([frame[part] for part in ("tools", "system", "resources")])
-    cache = _cache_profile(
-        format, traits, f"{provider.name}:{model}:{','.join(sorted(settings.resources))}:{content}"
+        fingerprints["tools"] = _fingerprint([public_tools, text["format"]])
+    content = _fingerprint([fingerprints[part] for part in ("tools", "system", "resources")])
+    key = f"{provider.name}:{model}:{','.join(sorted(settings.resources))}:{content}"
+    mode: CacheMode = "automatic" if provider.automatic_cache else "prefix"
+    cache = format.cache_profile(
+        CacheProfile(mode, key, traits.cache_minimum, provider.cache_lifetime), traits
     )
     wire = Wire(
         format,
@@ -118,12 +112,9 @@ def build_setup(settings: Settings, tokenizer: str, count: Counter) -> Setup:
         listing=listing,
         answers_recall=answers_recall,
     )
-    schemas = [
-        options[key]
-        for key in (*format.shaping_keys, "text", "output_config")
-        if isinstance(options.get(key), dict)
-    ]
-    return Setup(
+    shapes = (options.get(key) for key in (*format.shaping_keys, "text", "output_config"))
+    schemas = [shape for shape in shapes if isinstance(shape, dict)]
+    setup = Setup(
         format=format.name,
         model=model,
         provider=provider.name,
@@ -142,7 +133,7 @@ def build_setup(settings: Settings, tokenizer: str, count: Counter) -> Setup:
             "tools": sum(count(as_json(tool)) + _TOOL_FRAMING for tool in (*tools, *schemas)),
             "resources": count(resources) + _REQUEST_FRAMING * bool(resources),
         },
-        frame=frame,
+        fingerprints=fingerprints,
         binds_reasoning=traits.binds_reasoning,
         needs_reasoning=traits.needs_reasoning(options.get("thinking")),
         forgets_reasoning=traits.forgets_reasoning,
@@ -151,6 +142,7 @@ def build_setup(settings: Settings, tokenizer: str, count: Counter) -> Setup:
         settings=stored,
         settings_hash=hash_settings(stored),
     )
+    return setup, wire
 
 
 def _tools(format: Format, settings: Settings) -> tuple[list[Json], bool, bool]:
@@ -169,17 +161,5 @@ def _tools(format: Format, settings: Settings) -> tuple[list[Json], bool, bool]:
     return format.gathered_tools([*tools, *recall]), offered, offered or own >= RECALL_NAMES
 
 
-def _cache_profile(format: Format, traits: Traits, key: str) -> CacheProfile:
-    provider = traits.provider
-    if format.name == "anthropic" and provider.markers:
-        return CacheProfile(
-            "explicit", key, traits.cache_minimum, SHORT, provider.offers_hour, takes_ttl=True
-        )
-    mode: Literal["explicit", "automatic", "prefix"] = "automatic" if provider.automatic_cache else "prefix"
-    if traits.breakpoints and format.name.startswith("openai"):
-        mode = "explicit"
-    return CacheProfile(mode, key, traits.cache_minimum, provider.cache_lifetime)
-
-
-def _digest(value: Any) -> str:
+def _fingerprint(value: Any) -> str:
     return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:12]

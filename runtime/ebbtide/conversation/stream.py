@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import AsyncIterable, Awaitable, Callable
 from contextlib import suppress
-from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
 import anyio
@@ -20,22 +19,18 @@ E = TypeVar("E")
 _SAVE_SECONDS, _CLOSE_SECONDS = 30, 5
 _MISSHAPEN = (LookupError, TypeError, AttributeError)
 # By name, since the HTTP libraries are the application's and not ours to import.
-_BROKEN_CONNECTION = frozenset(
-    (
-        *("OSError", "EOFError", "TransportError", "APIConnectionError", "StreamError", "ClientPayloadError"),
-        *(
-            "ClientConnectionError",
-            "BrokenResourceError",
-            "ClosedResourceError",
-            "EndOfStream",
-            "IncompleteRead",
-        ),
-    )
-)
+_BROKEN_CONNECTION = {
+    *("OSError", "EOFError", "TransportError", "APIConnectionError", "StreamError", "ClientPayloadError"),
+    *("ClientConnectionError", "BrokenResourceError", "ClosedResourceError", "EndOfStream", "IncompleteRead"),
+}
 
 
 class Stream(Generic[E]):
-    """Leaving the block, however that happens, closes the upstream and stores what there is to store."""
+    """A provider's events, passed on unchanged and at once. From `Conversation.stream`.
+
+    Leaving the block, by cancellation too, closes the upstream and stores the text so far. Iterating raises
+    what the upstream raises, `InvalidMessage` for another format's event, and at its end as `record` does.
+    """
 
     def __init__(
         self, events: AsyncIterable[E], wire: Wire, record: Callable[[Response], Awaitable[Reply]]
@@ -54,20 +49,17 @@ class Stream(Generic[E]):
 
     @property
     def reply(self) -> Reply:
+        """The reply. Raises `Error` before the stream has ended, or after a provider's error."""
         if self._reply is None:
             raise Error(
-                "the provider sent an error; see stream.error"
-                if self.error
-                else "the stream has no reply yet"
+                "the provider sent an error; see stream.error" if self.error else "there is no reply yet"
             )
         return self._reply
 
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             await self._end()
         except Error:

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ebbtide_actors.cache_planner.rules import SHORT
 from ebbtide_actors.model.message import Call, Json, Message, Role
-from ebbtide_actors.model.usage import Usage
+from ebbtide_actors.model.setup import CacheProfile
 
 from ..providers.catalog import Traits
 from .anthropic_stream import AnthropicAccumulator, read_usage
@@ -41,9 +42,7 @@ def _read_block(content: Content, block: Json) -> None:
             Call(need_name(block, "id"), need_name(block, "name"), as_json(need(block, "input", dict)))
         )
     elif kind == "tool_result":
-        inner = (
-            Content().read(block, "content", _read_block) if block.get("content") is not None else Content()
-        )
+        inner = Content() if block.get("content") is None else Content().read(block, "content", _read_block)
         failed = bool(block.get("is_error")) or block.get("status") == "failed"
         content.results.append(inner.result(need_name(block, "tool_use_id"), block, failed))
     elif kind in _THINKING:
@@ -71,7 +70,9 @@ class Anthropic(Format):
     cache_keys = ("tool_choice", "thinking", "output_config", "speed")
     shaping_keys = ("stop_sequences", "output_format")
     transport_keys = (*Format.transport_keys, "betas", "user_profile_id", "workspace_id")
-    user_first = True
+    usual_model = "claude-sonnet-4-5"
+    own_types = ("tool_use", "tool_result", *_THINKING, "image", "document", "server_tool_use")
+    user_first = marks_blocks = True
     call_id_pattern = r"[a-zA-Z0-9_-]+"
 
     def parse(self, message: Json) -> Message:
@@ -98,11 +99,8 @@ class Anthropic(Format):
         return {"role": role, "content": [{"type": "text", "text": text}]}
 
     def result_message(self, call: Call, content: Any, is_error: bool) -> Json:
-        block = {
-            "type": "tool_result",
-            "tool_use_id": call.id,
-            "content": result_content(content, _RESULT_BLOCKS),
-        }
+        shaped = result_content(content, _RESULT_BLOCKS)
+        block = {"type": "tool_result", "tool_use_id": call.id, "content": shaped}
         return {"role": "user", "content": [block | {"is_error": True} if is_error else block]}
 
     def tool(self, name: str, description: str, parameters: Json) -> Json:
@@ -150,6 +148,16 @@ class Anthropic(Format):
     def opens_itself(self, message: Json) -> bool:
         return bool(message["content"][0].get("type") == "compaction")
 
+    def required_output(self, options: Json, reserve: int) -> int:
+        return reserve + figure(options, "thinking", "budget_tokens")
+
+    def cache_profile(self, usual: CacheProfile, traits: Traits) -> CacheProfile:
+        marked = CacheProfile("explicit", usual.key, usual.minimum, SHORT, traits.provider.offers_hour, True)
+        return marked if traits.provider.markers else usual
+
+    def signs(self, item: Json) -> bool:
+        return "input_schema" in item or super().signs(item)
+
     def flat_options(self, options: Json) -> Json:
         """Without a top-level marker, which would be a fifth."""
         flat = {key: value for key, value in options.items() if key != "cache_control"}
@@ -157,8 +165,8 @@ class Anthropic(Format):
             flat["extra_body"] = self.flat_options(extra)
         return flat
 
-    def summary_options(self, options: Json, max_tokens: int) -> Json:
-        options = super().summary_options(options, max_tokens)
+    def summary_options(self, options: Json, max_tokens: int, traits: Traits) -> Json:
+        options = super().summary_options(options, max_tokens, traits)
         if isinstance(config := options.get("output_config"), dict):
             options["output_config"] = {key: value for key, value in config.items() if key != "format"}
         if figure(thinking := options.get("thinking", {}), "budget_tokens") >= max_tokens:
@@ -193,29 +201,6 @@ class Anthropic(Format):
         kinds = (block.get("type") for block in message["content"] if isinstance(block, dict))
         report = read_usage(response.get("usage"), any(kind in _SERVER_USES for kind in kinds))
         return Response([message], stop, report, "cut" if cut else "paused" if paused else "whole")
-
-    def response(self, messages: Sequence[Json], usage: Usage | None, model: str) -> Json:
-        content = (
-            messages[0]["content"]
-            if len(messages) == 1
-            else [b for m in messages for b in _blocks_of(m["content"])]
-        )
-        content = _blocks_of(content) if isinstance(content, str) else content
-        stop = "tool_use" if any(block.get("type") == "tool_use" for block in content) else "end_turn"
-        counts = usage and {
-            "input_tokens": usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens,
-            "output_tokens": usage.output_tokens,
-            "cache_read_input_tokens": usage.cache_read_tokens,
-            "cache_creation_input_tokens": usage.cache_write_tokens,
-        }
-        return {
-            "type": "message",
-            "role": "assistant",
-            "model": model,
-            "content": content,
-            "stop_reason": stop,
-            "usage": counts,
-        }
 
     def accumulator(self) -> Accumulator:
         return AnthropicAccumulator()

@@ -62,11 +62,8 @@ class AnthropicAccumulator(Accumulator):
             self._message = plain(found["message"], "event")
         elif kind == "message_delta":
             self._message |= plain(found.get("delta") or {}, "event")
-            later = {
-                key: value
-                for key, value in plain(found.get("usage") or {}, "event").items()
-                if value is not None
-            }
+            usage = plain(found.get("usage") or {}, "event")
+            later = {key: value for key, value in usage.items() if value is not None}
             self._message["usage"] = (self._message.get("usage") or {}) | later
         elif kind == "message_stop":
             self._stopped = True

@@ -6,9 +6,10 @@ from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
-from ebbtide_actors.cache_planner.rules import CachePlan
+from ebbtide_actors.model.errors import InvalidMessage
 from ebbtide_actors.model.message import Call, Json, Message, Role
-from ebbtide_actors.model.usage import Report, Usage
+from ebbtide_actors.model.setup import CacheProfile
+from ebbtide_actors.model.usage import CachePlan, Report
 
 from ..providers.catalog import Traits
 from .payload import Messages
@@ -78,6 +79,11 @@ class Format(ABC):
     cache_keys: ClassVar[tuple[str, ...]]  # options whose change costs the cached messages
     shaping_keys: ClassVar[tuple[str, ...]]  # options that would keep a summary from being free text
     transport_keys: ClassVar[tuple[str, ...]] = ("extra_headers", "extra_query", "extra_body", "timeout")
+    usual_model: ClassVar[str]  # stands in where a replay's file names none
+    own_types: ClassVar[tuple[str, ...]] = ()  # of blocks
+    implied_type: ClassVar[str | None] = None  # of a block that names none
+    marks_blocks: ClassVar[bool] = False  # its cache holds blocks, up to markers
+    templated: ClassVar[bool] = False  # a server may put it through the model's chat template
     user_first: ClassVar[bool] = False  # and no system messages in front
     call_id_pattern: ClassVar[str] = r"[\s\S]+"
 
@@ -111,11 +117,31 @@ class Format(ABC):
     def read_response(self, response: Json) -> Response: ...
 
     @abstractmethod
-    def response(self, messages: Sequence[Json], usage: Usage | None, model: str) -> Json:
-        """The response that would carry these messages; for replays."""
-
-    @abstractmethod
     def accumulator(self) -> Accumulator: ...
+
+    def check_system(self, system: Any) -> None:
+        if isinstance(system, str | None):
+            return
+        if not isinstance(system, list) or not all(isinstance(block, dict) for block in system):
+            raise InvalidMessage("system: must be a string or a list of blocks")
+        for position, block in enumerate(system):
+            kind = block.get("type", self.implied_type)
+            if not isinstance(kind, str):
+                raise InvalidMessage(f"system[{position}].type: must be a string")
+            if kind in ("text", "input_text") and not isinstance(block.get("text"), str):
+                raise InvalidMessage(f"system[{position}].text: must be a string")
+
+    def required_output(self, options: Json, reserve: int) -> int | None:
+        """The output limit to send where the caller set none, if the API demands one."""
+        return None
+
+    def cache_profile(self, usual: CacheProfile, traits: Traits) -> CacheProfile:
+        """Turns on the explicit caching that this format offers on this model."""
+        return usual
+
+    def signs(self, item: Json) -> bool:
+        """Whether a message, a block or a tool could only be of this format; for replays."""
+        return item.get("type") in self.own_types
 
     def body_fields(self, fields: Json) -> Json:
         """What the SDK would put in the HTTP body for these arguments."""
@@ -164,7 +190,7 @@ class Format(ABC):
     def flat_options(self, options: Json) -> Json:
         return options
 
-    def summary_options(self, options: Json, max_tokens: int) -> Json:
+    def summary_options(self, options: Json, max_tokens: int, traits: Traits) -> Json:
         key = next((key for key in self.output_keys if key in options), self.output_keys[0])
         kept = {name: value for name, value in options.items() if name not in self.shaping_keys}
         if kept.get("tool_choice") not in (None, "auto", "none", {"type": "auto"}, {"type": "none"}):

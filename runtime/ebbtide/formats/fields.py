@@ -194,27 +194,13 @@ def inclusive_report(usage: Any, input_key: str, output_key: str) -> Report | No
         return None
     details, tokens = f"{input_key}_details", figure(usage, input_key)
     read = figure(usage, details, "cached_tokens")
-    extra_keys = [
-        key for key in ("prompt_cache_hit_tokens", "cached_tokens", "num_cached_tokens") if key in usage
-    ]
-    read = (
-        read
-        or max((figure(usage, key) for key in extra_keys), default=0)
-        or figure(usage, "timings", "cache_n")
-    )
+    extra_keys = usage.keys() & {"prompt_cache_hit_tokens", "cached_tokens", "num_cached_tokens"}
+    read = read or max((figure(usage, key) for key in extra_keys), default=0)
+    read = read or figure(usage, "timings", "cache_n")
     tokens = max(tokens, read + figure(usage, "prompt_cache_miss_tokens"))
     written = min(figure(usage, details, "cache_write_tokens"), tokens)
-    return Report(
-        Usage(tokens, figure(usage, output_key), read, written),
-        tokens,
-        0,
-        bool(usage.get(details) or extra_keys),
-    )
-
-
-def inclusive_usage(usage: Usage, input_key: str, output_key: str) -> Json:
-    details = {"cached_tokens": usage.cache_read_tokens, "cache_write_tokens": usage.cache_write_tokens}
-    return {input_key: usage.input_tokens, output_key: usage.output_tokens, f"{input_key}_details": details}
+    knows_cache = bool(usage.get(details) or extra_keys)
+    return Report(Usage(tokens, figure(usage, output_key), read, written), tokens, 0, knows_cache)
 
 
 def refuse_error(response: Json) -> None:

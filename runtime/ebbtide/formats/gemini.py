@@ -22,6 +22,8 @@ _OUTSIDE_GENERATION = (
     *("system_instruction", "tools", "tool_config", "safety_settings", "labels", "cached_content"),
     *("service_tier", "continuation_token", "store", "cache_control", "model_armor_config"),
 )
+_RESPONSE_SHAPES = ("response_mime_type", "response_schema", "response_json_schema")
+_SDK_LOOPS = ("automatic_function_calling", "automatic_continuation")
 _STAND_IN_SIGNATURE = "skip_thought_signature_validator"
 
 
@@ -45,6 +47,13 @@ def _snake(item: Any) -> Json:
     """An object's own keys in snake_case."""
     pairs = item.items() if isinstance(item, dict) else ()
     return {_snake_key(key): value for key, value in pairs}
+
+
+def _merged(base: Any, extra: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(extra, dict)):
+        return extra
+    spellings = {key: _camel_key(key) if _camel_key(key) in base else key for key in extra}
+    return base | {name: _merged(base.get(name), extra[key]) for key, name in spellings.items()}
 
 
 def _read_part(content: Content, part: Json) -> None:
@@ -104,19 +113,10 @@ class Gemini(Format):
     output_keys = ("max_output_tokens",)
     owned_keys = ("model", "contents", "system_instruction", "tools")
     cache_keys = ("tool_config",)
-    shaping_keys = (
-        "response_mime_type",
-        "response_schema",
-        "response_json_schema",
-        "stop_sequences",
-        "tool_config",
-    )
-    transport_keys = (
-        "http_options",
-        "should_return_http_response",
-        "automatic_function_calling",
-        "automatic_continuation",
-    )
+    shaping_keys = (*_RESPONSE_SHAPES, "stop_sequences", "tool_config")
+    transport_keys = ("http_options", "should_return_http_response", *_SDK_LOOPS)
+    usual_model = "gemini-2.5-pro"
+    implied_type = "part"
     user_first = True
 
     def parse(self, message: Json) -> Message:
@@ -141,17 +141,12 @@ class Gemini(Format):
         body = (
             {"error": content} if is_error else content if isinstance(content, dict) else {"output": content}
         )
-        return {
-            "role": "user",
-            "parts": [{"functionResponse": {"id": call.id, "name": call.name, "response": body}}],
-        }
+        response = {"id": call.id, "name": call.name, "response": body}
+        return {"role": "user", "parts": [{"functionResponse": response}]}
 
     def tool(self, name: str, description: str, parameters: Json) -> Json:
-        return {
-            "functionDeclarations": [
-                {"name": name, "description": description, "parametersJsonSchema": parameters}
-            ]
-        }
+        declaration = {"name": name, "description": description, "parametersJsonSchema": parameters}
+        return {"functionDeclarations": [declaration]}
 
     def tool_names(self, tool: Json) -> list[str]:
         key = _key(tool, _DECLARATIONS)
@@ -181,7 +176,7 @@ class Gemini(Format):
         self, messages: Sequence[Message], ids: Sequence[str], stripped: bool, traits: Traits
     ) -> list[Json]:
         unused, parts = iter(ids), list[Json]()
-        signs = traits.signs_calls and not stripped
+        signs = traits.signs_calls and not (stripped and traits.binds_reasoning)
         for part in (part for message in messages for part in message.wire["parts"]):
             if stripped:
                 part = {} if part.get("thought") else {k: v for k, v in part.items() if k not in _SIGNATURE}
@@ -216,6 +211,12 @@ class Gemini(Format):
     def join(self, results: Json, rest: Json) -> Json:
         return results | {"parts": results["parts"] + _filled(rest["parts"])}
 
+    def check_system(self, system: Any) -> None:
+        super().check_system([system] if isinstance(system, dict) else system)
+
+    def signs(self, item: Json) -> bool:
+        return "parts" in item
+
     def flat_options(self, options: Json) -> Json:
         flat = _snake(options)
         for nested in ("generation_config", "config"):
@@ -243,34 +244,19 @@ class Gemini(Format):
             _camel_key(key): value for key, value in config.items() if key not in self.transport_keys
         }
         extra = _snake(config.get("http_options")).get("extra_body") or {}
-        return body | {"generationConfig": generation} | extra
+        return dict(_merged(body | {"generationConfig": generation}, extra))
 
     def read_response(self, response: Json) -> Response:
         refuse_error(response)
         found = _snake(response)
-        report, blocked = (
-            _read_usage(found.get("usage_metadata")),
-            _snake(found.get("prompt_feedback")).get("block_reason"),
-        )
+        report = _read_usage(found.get("usage_metadata"))
+        blocked = _snake(found.get("prompt_feedback")).get("block_reason")
         if blocked:
             return Response([], blocked, report, "cut")
         candidate = _snake(next(iter(need(found, "candidates", list)), None))
         content, stop = candidate.get("content"), candidate.get("finish_reason")
         messages = [content | {"role": "model"}] if isinstance(content, dict) and content.get("parts") else []
         return Response(messages, stop, report, "whole" if stop in ("STOP", None) else "cut")
-
-    def response(self, messages: Sequence[Json], usage: Usage | None, model: str) -> Json:
-        content = messages[0] | {"parts": [part for message in messages for part in message["parts"]]}
-        counts = usage and {
-            "promptTokenCount": usage.input_tokens,
-            "candidatesTokenCount": usage.output_tokens,
-            "cachedContentTokenCount": usage.cache_read_tokens,
-        }
-        return {
-            "candidates": [{"content": content, "finishReason": "STOP"}],
-            "usageMetadata": counts,
-            "modelVersion": model,
-        }
 
     def accumulator(self) -> Accumulator:
         return GeminiAccumulator()
@@ -297,13 +283,8 @@ class GeminiAccumulator(Accumulator):
             found = fields(part)
             text, last = found.get("text"), self._parts[-1] if self._parts else None
             signed = found.get(_SIGNATURE[0]) or found.get(_SIGNATURE[1])
-            if (
-                text is not None
-                and not signed
-                and last
-                and last[1]
-                and last[0].get("thought") == found.get("thought")
-            ):
+            goes_on = last and last[1] and last[0].get("thought") == found.get("thought")
+            if last and goes_on and text is not None and not signed:
                 last[1].append(text)
             elif text != "" or signed:  # a signed part is never merged with another
                 self._parts.append((plain(part, "event"), [text] if text and not signed else []))

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ebbtide_actors.model.message import Call, Json, Message, Role
-from ebbtide_actors.model.usage import Usage
 
 from ..providers.catalog import Traits
-from .base import Accumulator, Answered, Format, Parts, Response
+from .base import Accumulator, Answered, Parts, Response
 from .fields import (
     Block,
     Content,
@@ -15,7 +14,6 @@ from .fields import (
     each,
     flagged,
     inclusive_report,
-    inclusive_usage,
     need,
     need_name,
     need_role,
@@ -26,7 +24,7 @@ from .fields import (
 )
 from .normalize import Malformed
 from .openai_chat_stream import ChatAccumulator
-from .openai_common import ROLES, as_parts, common_params, mark_opening, read_part
+from .openai_common import ROLES, OpenAIFormat, as_parts, common_params, mark_opening, read_part
 
 _ROLES: dict[str, Role] = ROLES | {"tool": "user", "function": "user"}
 _SIGNATURE = "extra_content"  # where Gemini puts it, on a call or a message
@@ -57,12 +55,15 @@ def _read_call(call: Json) -> Call:
     return Call("" if anonymous else need_name(call, "id"), name, arguments, kind, anonymous)
 
 
-class OpenAIChat(Format):
+class OpenAIChat(OpenAIFormat):
     name = "openai-chat"
     output_keys = ("max_completion_tokens", "max_tokens")
     owned_keys = ("model", "messages", "tools")
     cache_keys = ("parallel_tool_calls", "response_format", "reasoning_effort", "verbosity")
     shaping_keys = ("response_format", "stop", "n", "prediction", "stream_options")
+    usual_model = "gpt-4o"
+    own_types = ("image_url", "file")
+    templated = True
 
     def parse(self, message: Json) -> Message:
         role, content = need_role(message, _ROLES), Content()
@@ -134,11 +135,8 @@ class OpenAIChat(Format):
         if shown.get("content") == []:
             shown["content"] = None
         if not message.calls:
-            return (
-                [shown]
-                if any(shown.get(key) for key in ("content", "refusal", "audio", "function_call"))
-                else []
-            )
+            says_something = any(shown.get(key) for key in ("content", "refusal", "audio", "function_call"))
+            return [shown] if says_something else []
         shown["tool_calls"] = [wire | {"id": id_} for wire, id_ in zip(shown["tool_calls"], ids, strict=True)]
         for wire, call in zip(shown["tool_calls"], message.calls, strict=True):
             if stripped:
@@ -160,6 +158,17 @@ class OpenAIChat(Format):
             content = (message["content"] or "") if answer.text is None else answer.text
             shown.append(message | {"tool_call_id": answer.wire_id, "content": content})
         return shown
+
+    def signs(self, item: Json) -> bool:
+        return bool(
+            item.get("role") == "tool" or item.get("tool_calls") or "function" in item or super().signs(item)
+        )
+
+    def summary_options(self, options: Json, max_tokens: int, traits: Traits) -> Json:
+        options = super().summary_options(options, max_tokens, traits)
+        if traits.family != "gpt" and self.output_keys[0] in options:  # others know only the older name
+            options["max_tokens"] = options.pop(self.output_keys[0])
+        return options
 
     def fields(self, parts: Parts) -> Json:
         messages, opening = parts.messages, parts.opening
@@ -195,16 +204,6 @@ class OpenAIChat(Format):
             usage = usage | {"timings": response["timings"]}
         report = inclusive_report(usage, "prompt_tokens", "completion_tokens")
         return Response([message], stop, report, "cut" if stop in ("length", "content_filter") else "whole")
-
-    def response(self, messages: Sequence[Json], usage: Usage | None, model: str) -> Json:
-        (message,) = messages
-        choice = {
-            "index": 0,
-            "message": message,
-            "finish_reason": "tool_calls" if message.get("tool_calls") else "stop",
-        }
-        counts = usage and inclusive_usage(usage, "prompt_tokens", "completion_tokens")
-        return {"object": "chat.completion", "model": model, "choices": [choice], "usage": counts}
 
     def accumulator(self) -> Accumulator:
         return ChatAccumulator()

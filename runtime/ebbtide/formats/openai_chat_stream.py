@@ -112,11 +112,8 @@ class ChatAccumulator(Accumulator):
     def _feed_call(self, call: Any) -> None:
         found, calls = fields(call), self._message.setdefault("tool_calls", [])
         function = fields(found.get("function") or {})
-        goes_on = (
-            calls
-            and found.get("index") == calls[-1].get("index")
-            and not (found.get("id") or function.get("name"))
-        )
+        is_new = found.get("id") or function.get("name")
+        goes_on = calls and found.get("index") == calls[-1].get("index") and not is_new
         if goes_on and function.get("arguments") is not None:
             self._arguments.setdefault(len(calls) - 1, []).append(function["arguments"])
         else:

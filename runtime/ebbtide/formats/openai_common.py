@@ -2,15 +2,24 @@
 
 import hashlib
 
-from ebbtide_actors.model.message import Json, Role
+from msgspec import structs
 
-from .base import Parts
+from ebbtide_actors.model.message import Json, Role
+from ebbtide_actors.model.setup import CacheProfile
+
+from ..providers.catalog import Traits
+from .base import Format, Parts
 from .fields import Content, need, objects
 from .payload import Messages
 
 ROLES: dict[str, Role] = {"user": "user", "assistant": "assistant", "system": "system", "developer": "system"}
 _KEY_LENGTH = 64
 _MARKABLE = ("text", "image_url", "file", "input_text", "input_image", "input_file")
+
+
+class OpenAIFormat(Format):
+    def cache_profile(self, usual: CacheProfile, traits: Traits) -> CacheProfile:
+        return structs.replace(usual, mode="explicit") if traits.breakpoints else usual
 
 
 def read_part(content: Content, part: Json) -> None:

@@ -6,10 +6,9 @@ from typing import Any
 from msgspec import structs
 
 from ebbtide_actors.model.message import Call, Json, Message, Role
-from ebbtide_actors.model.usage import Usage
 
 from ..providers.catalog import Traits
-from .base import Accumulator, Answered, Format, Parts, Response
+from .base import Accumulator, Answered, Parts, Response
 from .fields import (
     Block,
     Content,
@@ -17,7 +16,6 @@ from .fields import (
     fields,
     flagged,
     inclusive_report,
-    inclusive_usage,
     need,
     need_name,
     need_role,
@@ -26,7 +24,7 @@ from .fields import (
     result_content,
 )
 from .normalize import Malformed, plain
-from .openai_common import ROLES, as_parts, common_params, mark_opening, read_part
+from .openai_common import ROLES, OpenAIFormat, as_parts, common_params, mark_opening, read_part
 
 # Each kind of call that the client answers: the field with its arguments, and the type of its output.
 _CALLS = {
@@ -49,14 +47,7 @@ _SHELL_OUTPUT = Block({"stdout": str, "stderr": str, "outcome": dict})
 _RIGID = ("computer_call_output", "tool_search_output")
 _LASTING = ("additional_tools", "configuration_update", "tool_search_output", "compaction")
 _FROM_CLIENT = ("additional_tools", "configuration_update", "mcp_approval_response", "compaction_trigger")
-_OPTIONAL_ID = (
-    "message",
-    "function_call",
-    "custom_tool_call",
-    "shell_call",
-    "apply_patch_call",
-    "tool_search_call",
-)
+_OPTIONAL_ID = ("message", *_NAMED, "shell_call", "apply_patch_call", "tool_search_call")
 _NEEDS_NO_REASONING = (*_OUTPUTS, "compaction", "mcp_list_tools")
 
 
@@ -71,13 +62,15 @@ def _read_output(item: Json) -> Content:
     return content
 
 
-class OpenAIResponses(Format):
+class OpenAIResponses(OpenAIFormat):
     name = "openai-responses"
     messages_key = "input"
     output_keys = ("max_output_tokens",)
     owned_keys = ("model", "input", "instructions", "tools", "previous_response_id", "conversation")
     cache_keys = ("parallel_tool_calls", "text", "reasoning")
     shaping_keys = ("background",)
+    usual_model = "gpt-5"
+    own_types = ("input_text", "output_text", "input_image", "input_file")
     call_id_pattern = r"[\s\S]{1,64}"
 
     def parse(self, message: Json) -> Message:
@@ -93,11 +86,8 @@ class OpenAIResponses(Format):
             return Message("user", message, None, results=(result,), lasting=kind in _LASTING)
         if kind in _CALLS and by_client:
             named, key = kind in _NAMED, _CALLS[kind][0]
-            arguments = (
-                need(message, key, str)
-                if named
-                else as_json(message.get(key) or message.get("actions") or {})
-            )
+            action = None if named else message.get(key) or message.get("actions") or {}
+            arguments = need(message, key, str) if named else as_json(action)
             name = need_name(message, "name") if named else kind.removesuffix("_call")
             content.calls.append(Call(need_name(message, "call_id"), name, arguments, kind))
         elif kind == "reasoning":
@@ -124,23 +114,15 @@ class OpenAIResponses(Format):
             return item | {"output": content}
         shaped = result_content(content, _RESULT_PARTS if call.kind in _NAMED else ())
         if call.kind == "shell_call":
-            return item | {
-                "output": [
-                    {"stdout": shaped, "stderr": "", "outcome": {"type": "exit", "exit_code": int(is_error)}}
-                ]
-            }
+            outcome = {"type": "exit", "exit_code": int(is_error)}
+            return item | {"output": [{"stdout": shaped, "stderr": "", "outcome": outcome}]}
         if call.kind == "apply_patch_call":
             item["status"] = "failed" if is_error else "completed"
         return item | {"output": flagged(shaped, is_error, "input_text")}
 
     def tool(self, name: str, description: str, parameters: Json) -> Json:
-        return {
-            "type": "function",
-            "name": name,
-            "description": description,
-            "parameters": parameters,
-            "strict": False,
-        }
+        function = {"name": name, "description": description, "parameters": parameters}
+        return {"type": "function", **function, "strict": False}
 
     def show_reply(
         self, messages: Sequence[Message], ids: Sequence[str], stripped: bool, traits: Traits
@@ -159,6 +141,11 @@ class OpenAIResponses(Format):
             shown.pop()
         return shown
 
+    def signs(self, item: Json) -> bool:
+        return ("role" not in item and not item.keys().isdisjoint(("call_id", "summary"))) or super().signs(
+            item
+        )
+
     def can_show(self, answer: Answered) -> bool:
         return answer.text is None or answer.call.kind != "computer_call"
 
@@ -174,8 +161,8 @@ class OpenAIResponses(Format):
             shown.append(item | {"call_id" if "call_id" in item else "id": answer.wire_id})
         return shown
 
-    def summary_options(self, options: Json, max_tokens: int) -> Json:
-        options = super().summary_options(options, max_tokens)
+    def summary_options(self, options: Json, max_tokens: int, traits: Traits) -> Json:
+        options = super().summary_options(options, max_tokens, traits)
         if isinstance(text := options.get("text"), dict):
             options["text"] = {key: value for key, value in text.items() if key != "format"}
         return options
@@ -203,23 +190,10 @@ class OpenAIResponses(Format):
             report = structs.replace(report, occupancy=0)  # a sum over the server's rounds
         if status != "incomplete":
             return Response(items, status, report)
-        whole = [
-            i
-            for i in items
-            if not (isinstance(i, dict) and "call_id" in i and i.get("status") == "incomplete")
-        ]
+        cut = [item for item in objects(items) if "call_id" in item and item.get("status") == "incomplete"]
+        whole = [item for item in items if item not in cut]
         details = response.get("incomplete_details")
         return Response(whole, (isinstance(details, dict) and details.get("reason")) or status, report, "cut")
-
-    def response(self, messages: Sequence[Json], usage: Usage | None, model: str) -> Json:
-        counts = usage and inclusive_usage(usage, "input_tokens", "output_tokens")
-        return {
-            "object": "response",
-            "model": model,
-            "status": "completed",
-            "output": list(messages),
-            "usage": counts,
-        }
 
     def accumulator(self) -> Accumulator:
         return ResponsesAccumulator()

@@ -10,11 +10,12 @@ import anyio
 
 import ebbtide
 
+from ..formats import FORMATS
+
 Json = dict[str, Any]
 T = TypeVar("T")
 
 _OVERFLOW_RETRIES = 2
-_OUTPUT_LIMITS = {"openai-chat": "max_tokens", "openai-responses": "max_output_tokens"}
 
 
 class Settings(TypedDict, total=False):
@@ -89,9 +90,9 @@ class Bridge:
         return await chat.recall(name, arguments) if chat else "Nothing is stored for this conversation."
 
     async def _open(self, prompt: Prompt) -> ebbtide.Conversation:
-        settings = self._settings
+        settings, format = self._settings, FORMATS[self._format]
         options = {
-            _OUTPUT_LIMITS[self._format]: settings.get("max_output_tokens", prompt.max_output_tokens),
+            format.output_keys[-1]: settings.get("max_output_tokens", prompt.max_output_tokens),
             "thinking": prompt.thinking,
         }
         return await self._runtime.conversation(
@@ -102,11 +103,11 @@ class Bridge:
             window=settings.get("window", prompt.window),
             options={key: value for key, value in options.items() if value is not None},
             system=prompt.system,
-            tools=[self._tool(tool) for tool in prompt.tools],
+            tools=[
+                format.tool(tool["name"], tool.get("description", ""), tool.get("parameters", {}))
+                for tool in prompt.tools
+            ],
             policy=settings.get("policy", ebbtide.Policy()),
             summarizer=settings.get("summarizer"),
             recall=False,
         )
-
-    def _tool(self, tool: Json) -> Json:
-        return {"type": "function", **({"function": tool} if self._format == "openai-chat" else tool)}

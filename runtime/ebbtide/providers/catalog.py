@@ -128,13 +128,13 @@ class Traits(Struct, frozen=True, kw_only=True):
         return self.family == "claude" and isinstance(thinking, dict) and thinking.get("type") == "enabled"
 
 
-def find_provider(provider: str | None, model: str, format: str) -> Provider:
+def find_provider(provider: str | None, model: str, takes_markers: bool) -> Provider:
     """By name or base URL where one is given, else by the model's name."""
     if provider is None:
         return next((known for known in PROVIDERS if re.match(known.models, model.lower())), UNKNOWN)
     name = provider.lower()
     host = urlsplit(name if "//" in name else f"//{name}").hostname or ""
-    if format == "anthropic" and "claude" in model and re.search("bedrock|vertex|aiplatform|foundry", name):
+    if takes_markers and "claude" in model and re.search("bedrock|vertex|aiplatform|foundry", name):
         name, host = "anthropic", ""  # the same API, sold by a cloud
     for known in PROVIDERS:
         if name in (known.name, *known.aliases) or any(f".{host}".endswith(f".{own}") for own in known.hosts):

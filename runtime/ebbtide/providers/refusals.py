@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from ebbtide_actors.budget.rules import Overflow
+from ebbtide_actors.model.usage import Overflow
 
 _THROTTLED = re.compile(r"rate.?limit|quota|per (?:min|day|hour)|\bTP[MD]\b|many requests|throttl", re.I)
 _TOO_MANY_BYTES = re.compile(

@@ -5,14 +5,14 @@ from typing import Any
 
 import msgspec
 
+from ebbtide_actors.budget.rules import result_cap
 from ebbtide_actors.model.errors import Error, StoreError, UnknownHandle
 from ebbtide_actors.model.message import Entry, Json
-from ebbtide_actors.model.previews import result_cap
 from ebbtide_actors.model.tags import quote
 
 from ..formats.fields import as_json
 from ..formats.normalize import plain
-from .log_reader import Archive
+from .log_reader import LogReader
 from .tools import HITS_HEADING, READ_MESSAGES, READ_RESULT, RECALL_NAMES, SEARCH
 
 _LARGEST_PAGE = 6_000  # tokens
@@ -24,14 +24,14 @@ class _Refusal(Exception):
     pass
 
 
-def answer(archive: Archive, name: str, arguments: Any, calls: int = 1) -> tuple[str, bool]:
+def answer(log: LogReader, name: str, arguments: Any, calls: int = 1) -> tuple[str, bool]:
     """The answer, and whether it is an error. `calls` of one reply share the room. Blocks."""
     try:
         if name not in RECALL_NAMES:
             raise _Refusal(f"there is no such recall tool; use one of {', '.join(sorted(RECALL_NAMES))}")
         given = _arguments(arguments)
-        text = {READ_RESULT: _result, READ_MESSAGES: _messages, SEARCH: _hits}[name](archive, given)
-        return _page(archive, text, _integer(given, "offset", 0), calls), False
+        text = {READ_RESULT: _result, READ_MESSAGES: _messages, SEARCH: _hits}[name](log, given)
+        return _page(log, text, _integer(given, "offset", 0), calls), False
     except StoreError:
         raise
     except (_Refusal, Error) as refusal:
@@ -41,11 +41,9 @@ def answer(archive: Archive, name: str, arguments: Any, calls: int = 1) -> tuple
 def _arguments(arguments: Any) -> Json:
     arguments = plain(arguments, "arguments")
     try:
-        return (
-            msgspec.json.decode(arguments, type=dict)
-            if isinstance(arguments, str)
-            else msgspec.convert(arguments, dict)
-        )
+        if isinstance(arguments, str):
+            return msgspec.json.decode(arguments, type=dict)
+        return msgspec.convert(arguments, dict)
     except (msgspec.MsgspecError, RecursionError):
         raise _Refusal("the arguments must be a JSON object") from None
 
@@ -67,9 +65,9 @@ def _string(given: Json, key: str, required: bool = False) -> str:
     return value or ""
 
 
-def _result(archive: Archive, given: Json) -> str:
+def _result(log: LogReader, given: Json) -> str:
     try:
-        text = archive.read(_string(given, "handle", required=True).strip())
+        text = log.read(_string(given, "handle", required=True).strip())
     except UnknownHandle as error:
         raise _Refusal(f"{error}. Copy the handle exactly, or find it with {SEARCH}") from None
     if path := _string(given, "path"):
@@ -113,21 +111,16 @@ def _children(parent: Any, key: str) -> list[Any]:
         return list(parent.values()) if key == "*" else [parent[key]] if key in parent else []
     if isinstance(parent, list) and key == "*":
         return parent
-    if (
-        isinstance(parent, list)
-        and re.fullmatch(r"-?\d{1,9}", key)
-        and -len(parent) <= int(key) < len(parent)
-    ):
-        return [parent[int(key)]]
-    return []
+    is_index = isinstance(parent, list) and re.fullmatch(r"-?\d{1,9}", key)
+    return [parent[int(key)]] if is_index and -len(parent) <= int(key) < len(parent) else []
 
 
-def _messages(archive: Archive, given: Json) -> str:
-    first, length = _integer(given, "id", None), archive.snapshot.length
+def _messages(log: LogReader, given: Json) -> str:
+    first, length = _integer(given, "id", None), log.snapshot.length
     if first >= length:
         raise _Refusal(f"id must be between 0 and {length - 1}")
     count = min(max(1, _integer(given, "count", 1)), _MOST_MESSAGES)
-    return "\n".join(map(_transcribed, archive.entries(first, first + count)))
+    return "\n".join(map(_transcribed, log.entries(first, first + count)))
 
 
 def _transcribed(entry: Entry) -> str:
@@ -142,12 +135,12 @@ def _transcribed(entry: Entry) -> str:
     return "\n".join(parts)
 
 
-def _hits(archive: Archive, given: Json) -> str:
+def _hits(log: LogReader, given: Json) -> str:
     lines = []
-    for hit in archive.search(
+    for hit in log.search(
         _string(given, "query", required=True), min(_integer(given, "limit", 10) or 10, _MOST_HITS)
     ):
-        for entry in archive.entries(hit.index, hit.index + 1):
+        for entry in log.entries(hit.index, hit.index + 1):
             handles = " ".join(entry.handle(slot) for slot in range(len(entry.message.results))[:20])
             if handles:
                 lines.append(quote("tool-result", hit.snippet, id=hit.index, handle=handles))
@@ -156,12 +149,12 @@ def _hits(archive: Archive, given: Json) -> str:
     return "\n".join((HITS_HEADING, *lines)) if lines else "Nothing found. Try other or fewer words."
 
 
-def _page(archive: Archive, text: str, offset: int, calls: int) -> str:
+def _page(log: LogReader, text: str, offset: int, calls: int) -> str:
     """Small enough that it never becomes a preview itself."""
-    setup = archive.setup
+    setup = log.setup
     if offset and offset >= len(text):
         raise _Refusal(f"offset must be under {len(text)}, the length of the text")
-    tokens = max(30, min(result_cap(archive.snapshot, setup) // calls - 60, _LARGEST_PAGE))
+    tokens = max(30, min(result_cap(log.snapshot, setup) // calls - 60, _LARGEST_PAGE))
     size = max(1, min(tokens * 5, (setup.policy.max_output_size - 120) // (1 if text.isascii() else 4)))
     while (counted := setup.count(page := text[offset : offset + size])) > tokens and size > 1:
         size = max(1, int(len(page) * tokens / counted * 0.97))

@@ -1,13 +1,12 @@
 """Reads one conversation's log as of a snapshot. Every method blocks, so it runs off the loop."""
 
-from collections.abc import Iterator
-
 from msgspec import Struct, structs
 
 from ebbtide_actors.model.errors import Conflict, InvalidMessage, UnknownHandle
 from ebbtide_actors.model.message import Call, Entry, Json, Result, index_in_handle
+from ebbtide_actors.model.setup import Setup
 from ebbtide_actors.model.view import Snapshot
-from ebbtide_actors.ports import Reading, Row, Setup
+from ebbtide_actors.ports import Row
 from ebbtide_actors.transcript.changes import UnknownCall
 from ebbtide_actors.transcript.codec import to_entry
 from ebbtide_actors.transcript.edits import answers
@@ -16,8 +15,6 @@ from ..formats import FORMATS
 from ..stores import SqlStore
 from .search import Hit, search
 from .tools import HITS_HEADING, RECALL_NAMES
-
-_PAGE = 500
 
 
 def searchable_text(format: str, message: Json) -> str:
@@ -28,22 +25,14 @@ def searchable_text(format: str, message: Json) -> str:
     return structs.replace(read, calls=calls, results=results).searchable_text()
 
 
-class Archive(Struct, frozen=True):
+class LogReader(Struct, frozen=True):
     store: SqlStore
     snapshot: Snapshot
     setup: Setup
 
     def rows(self, start: int = 0, stop: int | None = None) -> list[Row]:
-        key, stop = (
-            self.snapshot.key,
-            min(self.snapshot.length, self.snapshot.length if stop is None else stop),
-        )
-
-        def pages(reading: Reading) -> Iterator[Row]:
-            for first in range(start, stop, _PAGE):
-                yield from reading.rows(key, first, min(stop, first + _PAGE))
-
-        rows = self.store.read(lambda reading: list(pages(reading)))
+        stop = self.snapshot.length if stop is None else min(stop, self.snapshot.length)
+        rows = self.store.read(lambda reading: reading.rows(self.snapshot.key, start, stop))
         if len(rows) < stop - start:
             raise Conflict("the conversation was rewound or deleted while it was being read")
         return rows

@@ -12,8 +12,10 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from functools import lru_cache
 from itertools import islice
 
+import snowballstemmer
 from msgspec import Struct
 
 from ebbtide_actors.ports import Commit
@@ -46,7 +48,6 @@ _CODE_LIKE = re.compile(r"[_./:@\\]|[a-z][A-Z]|[^\W\d]-?\d|\d-?[^\W\d]|\d-\d|\d{
 _PROSE = re.compile(r"\d+(?:st|nd|rd|th|s|am|pm)|e\.g|i\.e|and/or")
 _LETTERS = re.compile(rf"[^\W_{words.CJK}]+")
 _QUOTED = re.compile(r'"([^"]+)"|`([^`]+)`')
-_ENDING = re.compile(r"(?<=...)(?:(?<=([a-z]))\1)?(?:ations?|ing|ies|ied|ed|es|ly|s|e|y)$")
 
 
 class Hit(Struct, frozen=True):
@@ -79,7 +80,7 @@ def search(store: SqlStore, key: int, format: str, text_of: TextOf, query: str, 
     holders = {term: set(found) for term, found in zip(terms, matches.holders, strict=True)}
     weights = {term: _rarity(len(found), matches.messages) for term, found in holders.items() if found}
     # Two forms of one word have the same holders, and must not count twice.
-    distinct = list({(_root(term), frozenset(holders[term])): term for term in weights}.values())
+    distinct = list({(_stem(term), frozenset(holders[term])): term for term in weights}.values())
     rough: defaultdict[int, float] = defaultdict(float)
     for term in distinct:
         for index in holders[term]:
@@ -215,7 +216,8 @@ def _densest(text: str, weights: dict[str, float]) -> int:
 
 def _sightings(folded: str, term: str) -> Iterator[tuple[int, str, float]]:
     """The database keeps no positions, so another form of a word is recognised by how it begins."""
-    root, anywhere = _root(term), bool(words.CJK_RUN.match(term))
+    # The stem of "tidy" is "tidi".
+    root, anywhere = _stem(term).removesuffix("i")[:6] or term, bool(words.CJK_RUN.match(term))
     at = folded.find(root)
     while at >= 0:
         if anywhere:
@@ -223,15 +225,16 @@ def _sightings(folded: str, term: str) -> Iterator[tuple[int, str, float]]:
         elif not _LETTERS.match(folded[max(at - 1, 0) : at]) and (
             word := _LETTERS.match(folded, at, at + 90)
         ):
-            if word[0] == term or _root(word[0]) == root:
+            if _stem(word[0]) == _stem(term):
                 yield at, term, 1.0
             elif len(root) > 3 or len(word[0]) <= len(term) + 1:
                 yield at, term, 0.3
         at = folded.find(root, at + 1)
 
 
-def _root(word: str) -> str:
-    return _ENDING.sub("", word)[:6] if word.isalpha() else word
+@lru_cache(4096)
+def _stem(word: str) -> str:
+    return str(snowballstemmer.stemmer("english").stemWord(word))  # a stemmer cannot be shared by threads
 
 
 class _Plain(dict[int, str]):

@@ -9,7 +9,7 @@ from collections import defaultdict
 from msgspec import Struct
 
 from ebbtide_actors.model.message import Message
-from ebbtide_actors.ports import Counter
+from ebbtide_actors.model.setup import Counter
 
 from .cache import OUTPUT_PRICE, Charge
 from .names import Names, names_used

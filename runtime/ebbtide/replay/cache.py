@@ -6,6 +6,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from ..formats import FORMATS
 from .prompt import LONG_TTL, SHORT_TTL, Block
 
 READ_PRICE, LONG_WRITE_PRICE, OUTPUT_PRICE = 0.1, 2.0, 5.0
@@ -112,4 +113,4 @@ class PrefixCache:
 
 
 def cache_for(format: str, model: str) -> Cache:
-    return MarkerCache(model) if format == "anthropic" else PrefixCache()
+    return MarkerCache(model) if FORMATS[format].marks_blocks else PrefixCache()

@@ -11,11 +11,13 @@ from msgspec import Struct
 from ebbtide_actors.model.errors import InvalidMessage
 from ebbtide_actors.model.message import Json, Message
 from ebbtide_actors.model.policy import Policy
+from ebbtide_actors.model.setup import SummaryJob
+from ebbtide_actors.model.usage import Report as Reported
 from ebbtide_actors.model.usage import Usage
-from ebbtide_actors.ports import SummaryJob
 
 from .. import Conversation, Request, Runtime
 from ..formats import FORMATS
+from ..formats.base import Response
 from ..formats.normalize import Malformed
 from ..providers.catalog import UNKNOWN, find_provider
 from ..providers.prices import find_listing
@@ -61,7 +63,7 @@ async def replay(
     """The provider counts `ratio` times what `tokenizer` does. `summary_tokens` turns a summariser on."""
     policy, window = policy or Policy(), window or recording.window or _listed_window(recording)
     # The cache model is Anthropic's, so a model of no known provider gets the markers that it needs.
-    is_unknown = find_provider(None, recording.model, recording.format) is UNKNOWN
+    is_unknown = find_provider(None, recording.model, False) is UNKNOWN
     tokenizer, count = await anyio.to_thread.run_sync(load_tokenizer, tokenizer)
     player = _Player(recording, Reader(recording.format, count, ratio), summary_tokens, observe)
     async with Runtime(store, tokenizer=tokenizer, clock=lambda: player.now) as runtime:
@@ -69,7 +71,7 @@ async def replay(
             CONVERSATION,
             format=recording.format,
             model=recording.model,
-            provider="anthropic" if is_unknown and recording.format == "anthropic" else None,
+            provider="anthropic" if is_unknown and FORMATS[recording.format].marks_blocks else None,
             window=window,
             options=recording.options,
             resources=recording.resources,
@@ -121,7 +123,7 @@ async def replay(
 
 
 def _listed_window(recording: Recording) -> int:
-    provider = find_provider(None, recording.model, recording.format)
+    provider = find_provider(None, recording.model, False)
     listing = find_listing(recording.model, provider.price_id)
     if not (listing and listing.window):
         raise BadRecording(f"the context window of the model {recording.model!r} is unknown; pass --window")
@@ -152,8 +154,7 @@ class _Player:
             cause = fault.public("message")
             raise BadRecording(f"message {index + 1} is not valid {self._format.name}: {cause}") from None
 
-    async def play(self, chat: Conversation, baseline: Baseline) -> int:
-        """Returns the number of requests made."""
+    async def play(self, chat: Conversation, baseline: Baseline) -> None:
         messages, start, answered = self.messages, 0, 0
         while start < len(messages):
             stop = start + 1
@@ -179,14 +180,13 @@ class _Player:
             start = stop
         if messages[-1].role == "user":  # a request body ends where its reply is due
             await self._request(chat, baseline, len(messages), [])
-        return len(self.timeline)
 
     async def _exchange(self, chat: Conversation, baseline: Baseline, start: int, stop: int) -> int:
         """Returns how many of the next messages the runtime wrote itself, in answer to its recall tools."""
         recorded = self.messages[start:stop]
         request, usage = await self._request(chat, baseline, start, recorded)
         self.now = self._recording.times[stop - 1]
-        response = self._format.response([message.wire for message in recorded], usage, self._recording.model)
+        response = Response([message.wire for message in recorded], None, Reported(usage, usage.input_tokens))
         reply = await chat.record(request, response)
         if len(reply.tool_calls) == sum(len(message.calls) for message in recorded):
             return 0

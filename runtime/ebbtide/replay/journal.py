@@ -15,24 +15,16 @@ class Journal:
         self.compactions: list[Compaction] = []
         self.offloaded_outputs = 0
         self._requests = 0
-        self._progress = anyio.Event()
 
-    async def keep(self, runtime: Runtime, play: Callable[[], Awaitable[int]]) -> None:
-        """Listens while `play` runs, and until the events of all the requests that it reports are in."""
-        failure = None
-        async with (
-            runtime.subscribe(CompactionApplied, OutputOffloaded, RequestAssembled) as events,
-            anyio.create_task_group() as tasks,
-        ):
+    async def keep(self, runtime: Runtime, play: Callable[[], Awaitable[None]]) -> None:
+        """Listens while `play` runs, which must settle the conversation after its last request."""
+        failure, kinds = None, (CompactionApplied, OutputOffloaded, RequestAssembled)
+        async with anyio.create_task_group() as tasks, runtime.subscribe(*kinds) as events:
             tasks.start_soon(self._listen, events)
             try:
-                requests = await play()
-                while self._requests < requests:
-                    self._progress = anyio.Event()
-                    await self._progress.wait()
+                await play()
             except Exception as error:  # raised below, where no task group wraps it
                 failure = error
-            tasks.cancel_scope.cancel()
         if failure:
             raise failure
         self.compactions = [entry for entry in self.compactions if entry.request < self._requests]
@@ -41,17 +33,10 @@ class Journal:
         async for event in events:
             if isinstance(event, RequestAssembled):
                 self._requests += 1
-                self._progress.set()
             elif isinstance(event, OutputOffloaded):
                 self.offloaded_outputs += 1
             elif isinstance(event, CompactionApplied):
+                figures = event.tokens_before, event.tokens_after, event.messages_removed
                 self.compactions.append(
-                    Compaction(
-                        self._requests,
-                        event.trigger,
-                        event.applied_strategies,
-                        event.tokens_before,
-                        event.tokens_after,
-                        event.messages_removed,
-                    )
+                    Compaction(self._requests, event.trigger, event.applied_strategies, *figures)
                 )

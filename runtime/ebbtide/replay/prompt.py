@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from ebbtide_actors.model.message import Json, leaves
-from ebbtide_actors.ports import Counter
+from ebbtide_actors.model.setup import Counter
 
 from ..formats import FORMATS
 from ..formats.base import MARKERS
@@ -65,7 +65,7 @@ class Reader:
         return self._messages[key]
 
     def _split(self, message: Json) -> list[Block]:
-        if self._format.name != "anthropic":
+        if not self._format.marks_blocks:
             return [self._parsed("item", message, message)]
         role, parts = message["role"], _parts(message.get("content"))
         return [self._parsed(role, part, {"role": role, "content": [part]}) for part in parts]

@@ -3,7 +3,6 @@
 import gzip
 import json
 import zlib
-from collections.abc import Iterator
 from typing import Annotated, Any
 
 import msgspec
@@ -13,22 +12,13 @@ from ebbtide_actors.model.errors import Error
 from ebbtide_actors.model.message import Json
 
 from ..formats import FORMATS
+from ..formats.anthropic import Anthropic
+from ..formats.fields import objects
 from ..formats.normalize import plain, repaired
+from ..formats.openai_chat import OpenAIChat
 
-_USUAL_MODELS = {
-    "anthropic": "claude-sonnet-4-5",
-    "openai-chat": "gpt-4o",
-    "openai-responses": "gpt-5",
-    "gemini": "gemini-2.5-pro",
-}
 # Of a request body's other arguments, only these change what fits or what is kept.
 _OPTIONS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "thinking")
-_FORMAT_OF_PART = {
-    **dict.fromkeys(("tool_use", "tool_result", "thinking", "redacted_thinking"), "anthropic"),
-    **dict.fromkeys(("image", "document", "server_tool_use"), "anthropic"),
-    **dict.fromkeys(("input_text", "output_text", "input_image", "input_file"), "openai-responses"),
-    **dict.fromkeys(("image_url", "file"), "openai-chat"),
-}
 
 
 class BadRecording(Error, ValueError):
@@ -122,15 +112,15 @@ def from_json(value: Any, *, format: str | None = None, model: str | None = None
 
     assumptions = []
     if not model:
-        model = _USUAL_MODELS[format]
+        model = FORMATS[format].usual_model
         assumptions.append(f"The file names no model, so {model} stands in; --model sets another.")
     if all(time is None for time in body.times or ()):
         assumptions.append("The file has no times, so no pause lets the cache expire.")
 
     gemini = raw | (body.generation_config or {})
     options = {name: raw[name] for name in _OPTIONS if raw.get(name) is not None}
-    if format == "gemini" and (limit := gemini.get("max_output_tokens") or gemini.get("maxOutputTokens")):
-        options = {"config": {"max_output_tokens": limit}}
+    if limit := gemini.get("max_output_tokens") or gemini.get("maxOutputTokens"):
+        options[FORMATS[format].output_keys[0]] = limit
     instruction = gemini.get("system_instruction") or gemini.get("systemInstruction")
     return Recording(
         format=format,
@@ -176,14 +166,13 @@ def _as_body(value: Any) -> Json:
 
 
 def _infer_format(body: _Body, model: str | None) -> str:
-    if body.contents:
-        return "gemini"
-    if body.input:
-        return "openai-responses"
     messages = body.messages or []
-    signs = {sign for message in messages for sign in _signs(message)}
-    signs |= {"anthropic" for tool in body.tools or () if "input_schema" in tool}
-    signs |= {"openai-chat" for tool in body.tools or () if "function" in tool}
+    blocks = (block for message in messages for block in objects(message.get("content")))
+    items = [*messages, *blocks, *(body.tools or ())]
+    by_field = {
+        name for name, f in FORMATS.items() if f.messages_key != "messages" and getattr(body, f.messages_key)
+    }
+    signs = by_field or {name for name, format in FORMATS.items() if any(map(format.signs, items))}
     if len(signs) > 1:
         raise BadRecording(f"the messages mix {' and '.join(sorted(signs))}; pass --format")
     if signs:
@@ -191,19 +180,7 @@ def _infer_format(body: _Body, model: str | None) -> str:
     # Plain text reads the same in both of the remaining formats.
     has_system_role = any(message.get("role") in ("system", "developer") for message in messages)
     is_claude = (model or "").startswith("claude") and not has_system_role
-    return "anthropic" if body.system or is_claude else "openai-chat"
-
-
-def _signs(message: Json) -> Iterator[str]:
-    if "parts" in message:
-        yield "gemini"
-    elif "role" not in message and message.keys() & {"call_id", "summary"}:
-        yield "openai-responses"
-    elif message.get("role") == "tool" or message.get("tool_calls"):
-        yield "openai-chat"
-    if isinstance(content := message.get("content"), list):
-        kinds = (str(part.get("type")) for part in content if isinstance(part, dict))
-        yield from (_FORMAT_OF_PART[kind] for kind in kinds if kind in _FORMAT_OF_PART)
+    return Anthropic.name if body.system or is_claude else OpenAIChat.name
 
 
 def _fill_times(times: list[float | None] | None, length: int) -> list[float]:

@@ -12,7 +12,18 @@ from ebbtide_actors.model.errors import Locked, Outage, StoreError
 from ebbtide_actors.ports import Commit, Outcome, hash_settings
 
 from . import bodies
-from .database import Database, Session, Values, digest, ident, insert, marks, span, to_bytes, values_of
+from .database import (
+    Database,
+    Transaction,
+    Values,
+    ident,
+    insert,
+    marks,
+    name_hash,
+    span,
+    to_bytes,
+    values_of,
+)
 from .index import Index
 from .schema import DOCUMENTS
 
@@ -79,38 +90,40 @@ class Committer:
         except _Mismatch:
             return self._database.write(partial(self._write, writes, True))
 
-    def _write(self, writes: list[_Write], screen: bool, session: Session) -> list[Outcome]:
+    def _write(self, writes: list[_Write], screen: bool, transaction: Transaction) -> list[Outcome]:
         outcomes: list[Outcome] = ["written"] * len(writes)
         if screen:
-            outcomes = self._screen(session, [write.commit for write in writes])
+            outcomes = self._screen(transaction, [write.commit for write in writes])
             writes = [write for write, outcome in zip(writes, outcomes, strict=True) if outcome == "written"]
         if writes:
-            self._apply(session, writes)
+            self._apply(transaction, writes)
         return outcomes
 
-    def _screen(self, session: Session, commits: list[Commit]) -> list[Outcome]:
+    def _screen(self, transaction: Transaction, commits: list[Commit]) -> list[Outcome]:
         lock, keys = self._database.for_update, [commit.key for commit in commits]
         sql = f"SELECT key, revision, trail FROM ebbtide_heads WHERE key IN {marks(len(commits))}"
-        stored = {key for key, *_ in session.fetch_many("iib", sql, keys)}
-        ours = session.fetch_many("iib", f"{sql} {self._database.skip_locked}", keys)
+        stored = {key for key, *_ in transaction.fetch_many("iib", sql, keys)}
+        ours = transaction.fetch_many("iib", f"{sql} {self._database.skip_locked}", keys)
         states = {key: (revision, trail) for key, revision, trail in ours}
         earlier, holders = {}, {}
-        if keyed := [(c.key, digest(c.append_key)) for c in commits if c.append_key is not None]:
+        if keyed := [(c.key, name_hash(c.append_key)) for c in commits if c.append_key is not None]:
             rows, values = values_of(keyed)
             sql = (
                 f"SELECT key, start, stop FROM ({rows}) AS v "
                 "JOIN ebbtide_append_keys ON key = v.column1 AND digest = v.column2"
             )
-            earlier = {key: range(start, stop) for key, start, stop in session.fetch_many("iii", sql, values)}
-        if fences := [digest(c.fence.conversation, c.fence.purpose) for c in commits if c.fence]:
+            earlier = {
+                key: range(start, stop) for key, start, stop in transaction.fetch_many("iii", sql, values)
+            }
+        if fences := [name_hash(c.fence.conversation, c.fence.purpose) for c in commits if c.fence]:
             sql = f"SELECT digest, holder FROM ebbtide_leases WHERE digest IN {marks(len(fences))}"
-            holders = dict(session.fetch_many("bb", f"{sql} ORDER BY digest {lock}", fences))
+            holders = dict(transaction.fetch_many("bb", f"{sql} ORDER BY digest {lock}", fences))
 
         def judge(commit: Commit) -> Outcome:
             if commit.key in earlier:
                 return earlier[commit.key]
             fence = commit.fence
-            if fence and holders.get(digest(fence.conversation, fence.purpose)) != to_bytes(fence.holder):
+            if fence and holders.get(name_hash(fence.conversation, fence.purpose)) != to_bytes(fence.holder):
                 return "fenced"
             if commit.key in stored and commit.key not in states:
                 return Locked("the conversation is locked by another connection to the store")
@@ -122,7 +135,7 @@ class Committer:
 
         return [judge(commit) for commit in commits]
 
-    def _apply(self, session: Session, writes: list[_Write]) -> None:
+    def _apply(self, transaction: Transaction, writes: list[_Write]) -> None:
         commits = [write.commit for write in writes]
         database = self._database
         rows, values = values_of([_new_head(commit) for commit in commits])
@@ -136,42 +149,48 @@ class Committer:
             sql += f" AND key IN (SELECT key FROM ebbtide_heads WHERE key IN {marks(len(commits))}"
             sql += f" {database.skip_locked})"
             values += [commit.key for commit in commits]
-        if session.run(sql, [float(self._clock()), *values]) != len(commits):
+        if transaction.run(sql, [float(self._clock()), *values]) != len(commits):
             raise _Mismatch
         keys = [
-            (c.key, digest(c.append_key), *((c.rows[0].index, c.rows[-1].index + 1) if c.rows else (0, 0)))
+            (c.key, name_hash(c.append_key), *((c.rows[0].index, c.rows[-1].index + 1) if c.rows else (0, 0)))
             for c in commits
             if c.append_key is not None
         ]
         for commit in commits:
             if commit.truncate is not None:
-                truncate(session, database, self._index, commit.key, commit.truncate)
+                truncate(transaction, database, self._index, commit.key, commit.truncate)
             if commit.settings is not None:
                 sql = "UPDATE ebbtide_heads SET settings_hash = ? WHERE key = ?"
-                session.run(sql, [hash_settings(commit.settings), commit.key])
-        if insert(session, "ebbtide_append_keys", keys, "ON CONFLICT DO NOTHING") != len(keys):
+                transaction.run(sql, [hash_settings(commit.settings), commit.key])
+        if insert(transaction, "ebbtide_append_keys", keys, "ON CONFLICT DO NOTHING") != len(keys):
             raise _Mismatch
-        insert(session, "ebbtide_messages", [row for write in writes for row in write.messages])
-        insert(session, "ebbtide_blobs", [row for w in writes for row in w.blobs], "ON CONFLICT DO NOTHING")
+        insert(transaction, "ebbtide_messages", [row for write in writes for row in write.messages])
+        insert(
+            transaction, "ebbtide_blobs", [row for w in writes for row in w.blobs], "ON CONFLICT DO NOTHING"
+        )
         edits = [(ident(c.key, c.revision), c.edits) for c in commits if c.edits is not None]
-        insert(session, "ebbtide_journal", edits)
+        insert(transaction, "ebbtide_journal", edits)
         if covered := [span(c.key, 0, c.base.revision + 1) for c in commits if c.base]:
             where = " OR ".join(["id >= ? AND id < ?"] * len(covered))
-            session.run(f"DELETE FROM ebbtide_journal WHERE {where}", [id for pair in covered for id in pair])
+            transaction.run(
+                f"DELETE FROM ebbtide_journal WHERE {where}", [id for pair in covered for id in pair]
+            )
         documents = [row for write in writes for row in write.documents]
-        insert(session, "ebbtide_documents", documents, "ON CONFLICT (id) DO UPDATE SET body = excluded.body")
+        insert(
+            transaction, "ebbtide_documents", documents, "ON CONFLICT (id) DO UPDATE SET body = excluded.body"
+        )
         for commit in commits:
             database.reached(commit.key, commit.revision)
 
 
-def truncate(session: Session, database: Database, index: Index, key: int, length: int) -> None:
-    database.removing(session, key)
-    index.truncate(session, key, length)
-    session.run("UPDATE ebbtide_heads SET truncated_at = revision WHERE key = ?", [key])
-    session.run("DELETE FROM ebbtide_messages WHERE id >= ? AND id < ?", span(key, length))
+def truncate(transaction: Transaction, database: Database, index: Index, key: int, length: int) -> None:
+    database.removing(transaction, key)
+    index.truncate(transaction, key, length)
+    transaction.run("UPDATE ebbtide_heads SET truncated_at = revision WHERE key = ?", [key])
+    transaction.run("DELETE FROM ebbtide_messages WHERE id >= ? AND id < ?", span(key, length))
     # Whatever else uses a blob comes after the message that brought it, and so is gone too.
-    session.run("DELETE FROM ebbtide_blobs WHERE key = ? AND first_index >= ?", [key, length])
-    session.run(
+    transaction.run("DELETE FROM ebbtide_blobs WHERE key = ? AND first_index >= ?", [key, length])
+    transaction.run(
         "DELETE FROM ebbtide_append_keys WHERE key = ? AND (stop > ? OR ? = 0)", [key, length, length]
     )
 

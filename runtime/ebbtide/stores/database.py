@@ -1,6 +1,7 @@
 """What the shared SQL needs from a database. Statements use `?` for their parameters."""
 
 import hashlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -15,7 +16,7 @@ WAIT_SECONDS = 5.0  # for a lock or a connection
 _ROWS_PER_INSERT, _BYTES_PER_INSERT = 512, 2_000_000
 
 
-class Session(Protocol):
+class Transaction(Protocol):
     """One open transaction."""
 
     def run(self, sql: str, values: Values = ()) -> int:
@@ -33,44 +34,50 @@ class WordIndex(Protocol):
     def prepare(self, text: str) -> str:
         """The form of a text that `add` takes. Called outside any transaction."""
 
-    def add(self, session: Session, key: int, texts: Sequence[tuple[int, str]]) -> None: ...
+    def add(self, transaction: Transaction, key: int, texts: Sequence[tuple[int, str]]) -> None: ...
 
-    def remove(self, session: Session, key: int, start: int, texts: Iterator[tuple[int, str | None]]) -> None:
+    def remove(
+        self, transaction: Transaction, key: int, start: int, texts: Iterator[tuple[int, str | None]]
+    ) -> None:
         """Forgets messages from `start` on. `texts` is what was added, or None where that is not known."""
 
-    def purge(self, session: Session, key: int) -> None:
+    def purge(self, transaction: Transaction, key: int) -> None:
         """Drops the traces that `remove` has left."""
 
-    def matches(self, session: Session, key: int, terms: Sequence[str]) -> list[list[int]]:
+    def matches(self, transaction: Transaction, key: int, terms: Sequence[str]) -> list[list[int]]:
         """For each term, the indices of the messages that hold it."""
 
 
-class Database(Protocol):
+class Database(ABC):
     words: WordIndex
     now: str  # SQL for the time in seconds
     for_update: str  # locks the rows selected; empty where a writer has the whole database
     skip_locked: str  # the same, but it leaves out the rows that another has locked
     position: str  # SQL for where, from 1, the bytes `?` occur in the column `{}`
 
-    def read(self, work: Callable[[Session], T]) -> T: ...
+    @abstractmethod
+    def read(self, work: Callable[[Transaction], T]) -> T: ...
 
-    def write(self, work: Callable[[Session], T], urgent: bool = False) -> T:
+    @abstractmethod
+    def write(self, work: Callable[[Transaction], T], urgent: bool = False) -> T:
         """Commits if `work` returns, and rolls back if it raises. `work` may be called twice.
 
         An urgent write waits for no connection.
         """
 
-    def is_current(self, key: int, revision: int, trail: bytes) -> bool: ...
+    def is_current(self, key: int, revision: int, trail: bytes) -> bool:
+        return False
 
     def reached(self, key: int, revision: int | None) -> None:
         """Within a write: the conversation reaches `revision`, or with None it is deleted."""
 
-    def removing(self, session: Session, key: int) -> None:
+    def removing(self, transaction: Transaction, key: int) -> None:
         """Within a write: text of this conversation is being removed, and must not outlive the runtime."""
 
     def empty_log(self) -> None:
         """Drops the old pages that the database's own log holds, if that takes no waiting."""
 
+    @abstractmethod
     def close(self) -> None: ...
 
 
@@ -88,7 +95,7 @@ def to_bytes(text: str) -> bytes:
     return text.encode("utf-8", "surrogatepass")
 
 
-def digest(*names: str) -> bytes:
+def name_hash(*names: str) -> bytes:
     """Stands for names in an index, whatever their length and characters."""
     return hashlib.sha256(b"\xff".join(map(to_bytes, names))).digest()[:20]
 
@@ -109,13 +116,13 @@ def values_of(rows: Sequence[Values]) -> tuple[str, list[Any]]:
     return "VALUES " + ",".join([marks(len(rows[0]))] * len(rows)), [value for row in rows for value in row]
 
 
-def insert(session: Session, table: str, rows: Sequence[Values], conflict: str = "") -> int:
+def insert(transaction: Transaction, table: str, rows: Sequence[Values], conflict: str = "") -> int:
     """Few statements, because each one has to win the GIL back; bounded ones, because binding holds it."""
     inserted = start = size = 0
     for stop, row in enumerate(rows, 1):
         size += len(row[-1]) if isinstance(row[-1], bytes | str) else 0
         if stop == len(rows) or stop - start == _ROWS_PER_INSERT or size > _BYTES_PER_INSERT:
             sql, values = values_of(rows[start:stop])
-            inserted += session.run(f"INSERT INTO {table} {sql} {conflict}", values)
+            inserted += transaction.run(f"INSERT INTO {table} {sql} {conflict}", values)
             start, size = stop, 0
     return inserted

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 from ebbtide_actors.ports import Row
 
-from .database import END, Database, Session, TextOf, ident, insert, span, to_bytes
+from .database import END, Database, TextOf, Transaction, ident, insert, span, to_bytes
 from .reading import SqlReading
 
 _MESSAGES, _CHARACTERS = 512, 400_000  # in one transaction
@@ -39,34 +39,36 @@ class Index:
             texts.append((row.index, prepared))
             entries.append((ident(key, row.index), len(text), zlib.crc32(to_bytes(prepared))))
 
-        def write(session: Session) -> bool:
+        def write(transaction: Transaction) -> bool:
             sql = "UPDATE ebbtide_heads SET indexed = ? "
             sql += "WHERE key = ? AND indexed = ? AND truncated_at = ?"
-            if not session.run(sql, [rows[-1].index + 1, key, rows[0].index, truncated_at]):
+            if not transaction.run(sql, [rows[-1].index + 1, key, rows[0].index, truncated_at]):
                 return False  # another indexer, or a truncation, came first
-            insert(session, "ebbtide_indexed", entries)
-            self._database.words.add(session, key, texts)
+            insert(transaction, "ebbtide_indexed", entries)
+            self._database.words.add(transaction, key, texts)
             return last
 
         return self._database.write(write)
 
-    def truncate(self, session: Session, key: int, length: int) -> None:
+    def truncate(self, transaction: Transaction, key: int, length: int) -> None:
         """Call it while the messages are still there."""
-        [(format, indexed)] = session.fetch("SELECT format, indexed FROM ebbtide_heads WHERE key = ?", [key])
+        [(format, indexed)] = transaction.fetch(
+            "SELECT format, indexed FROM ebbtide_heads WHERE key = ?", [key]
+        )
         if indexed > length:
-            session.run("UPDATE ebbtide_heads SET indexed = ? WHERE key = ?", [length, key])
+            transaction.run("UPDATE ebbtide_heads SET indexed = ? WHERE key = ?", [length, key])
             self._database.words.remove(
-                session, key, length, self._added(session, key, format, length, indexed)
+                transaction, key, length, self._added(transaction, key, format, length, indexed)
             )
-            session.run("DELETE FROM ebbtide_indexed WHERE id >= ? AND id < ?", span(key, length))
+            transaction.run("DELETE FROM ebbtide_indexed WHERE id >= ? AND id < ?", span(key, length))
 
     def _added(
-        self, session: Session, key: int, format: str, start: int, stop: int
+        self, transaction: Transaction, key: int, format: str, start: int, stop: int
     ) -> Iterator[tuple[int, str | None]]:
         sql = "SELECT id, checksum FROM ebbtide_indexed WHERE id >= ? AND id < ?"
-        checksums = dict(session.fetch_many("ii", sql, span(key, start)))
+        checksums = dict(transaction.fetch_many("ii", sql, span(key, start)))
         try:
-            for row in SqlReading(session).rows_at(key, range(start, stop)):
+            for row in SqlReading(transaction).rows_at(key, range(start, stop)):
                 text = self._database.words.prepare(self._text_of(format, row.message))
                 # Another release may have seen other text in the same message.
                 same = zlib.crc32(to_bytes(text)) == checksums.pop(ident(key, row.index))
@@ -77,13 +79,13 @@ class Index:
             yield start, None
 
 
-def _missing(key: int, session: Session) -> tuple[str, int, list[Row], bool] | None:
-    found = session.fetch("SELECT format, indexed, truncated_at FROM ebbtide_heads WHERE key = ?", [key])
+def _missing(key: int, transaction: Transaction) -> tuple[str, int, list[Row], bool] | None:
+    found = transaction.fetch("SELECT format, indexed, truncated_at FROM ebbtide_heads WHERE key = ?", [key])
     if not found:
         return None
     format, start, truncated_at = found[0]
     sql = f"SELECT id, size FROM ebbtide_messages WHERE id >= ? AND id < ? ORDER BY id LIMIT {_MESSAGES + 1}"
-    sizes = session.fetch_many("ii", sql, span(key, start))
+    sizes = transaction.fetch_many("ii", sql, span(key, start))
     stop, total = start, 0
     for id, size in sizes[:_MESSAGES]:
         total += size
@@ -92,4 +94,4 @@ def _missing(key: int, session: Session) -> tuple[str, int, list[Row], bool] | N
         stop = (id & END) + 1
     if stop == start:
         return None
-    return format, truncated_at, SqlReading(session).rows(key, start, stop), stop - start == len(sizes)
+    return format, truncated_at, SqlReading(transaction).rows(key, start, stop), stop - start == len(sizes)

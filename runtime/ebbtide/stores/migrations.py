@@ -10,33 +10,33 @@ from ebbtide_actors.transcript.stored import Stamp
 
 from . import schema
 from .credentials import without_credentials
-from .database import Session, Values, ident, insert, marks
+from .database import Transaction, Values, ident, insert, marks
 
 _PAGE = 100  # conversations
 
 
-def from_version_1(session: Session, types: Mapping[str, str]) -> None:
+def from_version_1(transaction: Transaction, types: Mapping[str, str]) -> None:
     """Messages, bases and journals are valid as they stand, so the cost is by conversation.
 
     The table of conversations gives way to one of another name. Every write of an older worker that is
     still running goes through it, and so fails.
     """
-    schema.create_tables(session, types, ("heads", "metadata"))
+    schema.create_tables(transaction, types, ("heads", "metadata"))
     sql = (
         "SELECT key, digest, format, revision, base_revision, length, truncated_at, indexed, name "
         f"FROM ebbtide_conversations WHERE key > ? ORDER BY key LIMIT {_PAGE}"
     )
     last = 0
-    while page := session.fetch(sql, [last]):
-        _move(session, page)
+    while page := transaction.fetch(sql, [last]):
+        _move(transaction, page)
         last = page[-1][0]
-    session.run("DROP TABLE ebbtide_conversations")
+    transaction.run("DROP TABLE ebbtide_conversations")
 
 
-def _move(session: Session, conversations: list[Values]) -> None:
+def _move(transaction: Transaction, conversations: list[Values]) -> None:
     def column(table: str, name: str, ids: list[int]) -> dict[int, bytes]:
         return dict(
-            session.fetch(f"SELECT id, {name} FROM ebbtide_{table} WHERE id IN {marks(len(ids))}", ids)
+            transaction.fetch(f"SELECT id, {name} FROM ebbtide_{table} WHERE id IN {marks(len(ids))}", ids)
         )
 
     ends = {row[0]: (ident(row[0], 0), ident(row[0], max(row[5] - 1, 0))) for row in conversations}
@@ -46,10 +46,10 @@ def _move(session: Session, conversations: list[Values]) -> None:
     for key, *kept, name in conversations:
         before = documents.get(places[key], b"")
         if (settings := settings_without_credentials(before)) != before:
-            session.run("UPDATE ebbtide_documents SET body = ? WHERE id = ?", [settings, places[key]])
+            transaction.run("UPDATE ebbtide_documents SET body = ? WHERE id = ?", [settings, places[key]])
         times = [_time_of(stamps.get(id, b"")) for id in ends[key]]
         heads.append((key, *kept, *times, b"", hash_settings(settings), name))
-    insert(session, "ebbtide_heads", heads)
+    insert(transaction, "ebbtide_heads", heads)
 
 
 def settings_without_credentials(document: bytes) -> bytes:

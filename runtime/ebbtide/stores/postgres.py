@@ -12,7 +12,7 @@ import psycopg
 from ebbtide_actors.model.errors import Locked, Outage, Stalled, StoreError
 
 from . import migrations, postgres_words, schema
-from .database import WAIT_SECONDS, Session, T, WordIndex
+from .database import WAIT_SECONDS, Database, T, Transaction, WordIndex
 from .postgres_pool import Pool
 
 SILENCE_SECONDS = 10.0  # for which a statement may go unanswered
@@ -41,7 +41,7 @@ _WRITE = _begin("READ COMMITTED", _BRIEF_WAIT_MS)
 _SET_UP = _begin("READ COMMITTED", WAIT_SECONDS * 1000)
 
 
-class Postgres:
+class Postgres(Database):
     words: WordIndex = postgres_words.PostgresWords()
     now = "extract(epoch FROM clock_timestamp())::float8"
     for_update = "FOR UPDATE"
@@ -59,15 +59,15 @@ class Postgres:
         self._pool.close()
         raise failure
 
-    def read(self, work: Callable[[Session], T]) -> T:
+    def read(self, work: Callable[[Transaction], T]) -> T:
         return self._transact(_READ, work)
 
-    def write(self, work: Callable[[Session], T], urgent: bool = False) -> T:
+    def write(self, work: Callable[[Transaction], T], urgent: bool = False) -> T:
         if self._read_only:
             raise Outage("the store is read-only")
         return self._transact(_WRITE, work, urgent)
 
-    def _transact(self, begin: str, work: Callable[[Session], T], urgent: bool = False) -> T:
+    def _transact(self, begin: str, work: Callable[[Transaction], T], urgent: bool = False) -> T:
         for _ in range(3):  # after a restart or a failover, the pooled connections are dead
             with self._pool.lend(urgent) as link:
                 committing = False
@@ -87,54 +87,42 @@ class Postgres:
                 break
         raise Outage("the connection to PostgreSQL was lost")
 
-    def is_current(self, key: int, revision: int, trail: bytes) -> bool:
-        return False
-
-    def reached(self, key: int, revision: int | None) -> None:
-        pass
-
-    def removing(self, session: Session, key: int) -> None:
-        """That is left to the server's VACUUM."""
-
-    def empty_log(self) -> None:
-        pass
-
     def close(self) -> None:
         self._pool.close()
 
 
-def _version(read_only: bool, session: Session) -> int:
+def _version(read_only: bool, transaction: Transaction) -> int:
     """0 where there is no store yet."""
     # Not to_regclass, whose cache would miss what another process created while this one waited.
     exists = "SELECT 1 FROM pg_tables WHERE tablename = 'ebbtide_format'"
-    if not session.fetch(f"{exists} AND schemaname = ANY (current_schemas(false))"):
+    if not transaction.fetch(f"{exists} AND schemaname = ANY (current_schemas(false))"):
         if read_only:
             raise StoreError("the database holds no ebbtide store")
         return 0
-    version: int = session.fetch("SELECT coalesce(max(version), 0) FROM ebbtide_format")[0][0]
+    version: int = transaction.fetch("SELECT coalesce(max(version), 0) FROM ebbtide_format")[0][0]
     schema.check_version(version, read_only)
     return version
 
 
-def _set_up(read_only: bool, session: Session) -> None:
-    if _version(read_only, session) == schema.VERSION:
+def _set_up(read_only: bool, transaction: Transaction) -> None:
+    if _version(read_only, transaction) == schema.VERSION:
         return
     deadline = time.monotonic() + _SET_UP_SECONDS
-    while not session.fetch("SELECT pg_try_advisory_xact_lock(?)", [_SET_UP_LOCK])[0][0]:
+    while not transaction.fetch("SELECT pg_try_advisory_xact_lock(?)", [_SET_UP_LOCK])[0][0]:
         if time.monotonic() > deadline:
             raise StoreError("another worker is still setting it up")
         time.sleep(0.02)
-    version = _version(read_only, session)  # another worker may have come first
+    version = _version(read_only, transaction)  # another worker may have come first
     if not version:
-        schema.create_tables(session, _TYPES)
+        schema.create_tables(transaction, _TYPES)
         for statement in postgres_words.SCHEMA:
-            session.run(statement)
-        session.run("CREATE TABLE ebbtide_format (version INTEGER NOT NULL)")
-        session.run("INSERT INTO ebbtide_format VALUES (?)", [schema.VERSION])
+            transaction.run(statement)
+        transaction.run("CREATE TABLE ebbtide_format (version INTEGER NOT NULL)")
+        transaction.run("INSERT INTO ebbtide_format VALUES (?)", [schema.VERSION])
     elif version < schema.VERSION:
-        session.run("LOCK TABLE ebbtide_conversations")  # against older workers that are still running
-        migrations.from_version_1(session, _TYPES)
-        session.run("UPDATE ebbtide_format SET version = ?", [schema.VERSION])
+        transaction.run("LOCK TABLE ebbtide_conversations")  # against older workers that are still running
+        migrations.from_version_1(transaction, _TYPES)
+        transaction.run("UPDATE ebbtide_format SET version = ?", [schema.VERSION])
 
 
 def _translate(error: psycopg.Error, begin: str) -> StoreError:

@@ -47,7 +47,7 @@ _REASONS = {
 
 
 class Link:
-    """One connection, and the `Session` of its transaction."""
+    """One connection, and the `Transaction` of its transaction."""
 
     def __init__(self, connection: psycopg.Connection[Any]) -> None:
         self._connection, self._cursor = connection, psycopg.RawCursor(connection)

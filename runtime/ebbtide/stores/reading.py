@@ -8,36 +8,38 @@ from ebbtide_actors.model.errors import StoreError
 from ebbtide_actors.ports import Head, Row
 
 from . import bodies
-from .database import END, Session, Values, digest, ident, pages, span
+from .database import END, Transaction, Values, ident, name_hash, pages, span
 from .schema import DOCUMENTS
 
 _PAGE = 256  # rows
 
 
 class SqlReading:
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, transaction: Transaction) -> None:
+        self.transaction = transaction
         self._lengths: dict[int, int] = {}
 
     def head(self, name: str) -> Head | None:
         sql = "SELECT length, key, format, revision, base_revision, settings_hash, trail FROM ebbtide_heads"
-        for length, key, *fields in self.session.fetch(f"{sql} WHERE digest = ?", [digest(name)]):
+        for length, key, *fields in self.transaction.fetch(f"{sql} WHERE digest = ?", [name_hash(name)]):
             self._lengths[key] = length
             return Head(key, *fields)
         return None
 
     def document(self, key: int, name: Literal["base", "settings"]) -> bytes | None:
         sql = "SELECT body FROM ebbtide_documents WHERE id = ?"
-        found = self.session.fetch(sql, [ident(key, DOCUMENTS[name])])
+        found = self.transaction.fetch(sql, [ident(key, DOCUMENTS[name])])
         return found[0][0] if found else None
 
     def journal(self, key: int, after: int) -> list[tuple[int, bytes]]:
         sql = "SELECT id, edits FROM ebbtide_journal WHERE id >= ? AND id < ?"
-        return [(id & END, edits) for id, edits in self.session.fetch_many("ib", sql, span(key, after + 1))]
+        return [
+            (id & END, edits) for id, edits in self.transaction.fetch_many("ib", sql, span(key, after + 1))
+        ]
 
     def length(self, key: int) -> int:
         if key not in self._lengths:
-            found = self.session.fetch("SELECT length FROM ebbtide_heads WHERE key = ?", [key])
+            found = self.transaction.fetch("SELECT length FROM ebbtide_heads WHERE key = ?", [key])
             self._lengths[key] = found[0][0] if found else 0
         return self._lengths[key]
 
@@ -56,7 +58,7 @@ class SqlReading:
 
     def _select(self, key: int, where: str, values: Values) -> list[Row]:
         sql = f"SELECT id, revision, size, stamp, blob_paths, body FROM ebbtide_messages WHERE {where}"
-        found = self.session.fetch_many("iiibjj", sql, values)
+        found = self.transaction.fetch_many("iiibjj", sql, values)
         blob = cache(partial(self._blob, key))
         try:
             return [
@@ -69,4 +71,4 @@ class SqlReading:
 
     def _blob(self, key: int, name: str) -> str:
         sql = "SELECT body FROM ebbtide_blobs WHERE key = ? AND digest = ? ORDER BY part"
-        return bodies.join(name, (part for (part,) in self.session.fetch(sql, [key, name])))
+        return bodies.join(name, (part for (part,) in self.transaction.fetch(sql, [key, name])))

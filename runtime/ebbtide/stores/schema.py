@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from ebbtide_actors.model.errors import StoreError
 
-from .database import Session
+from .database import Transaction
 
 VERSION = 2
 DOCUMENTS = {"base": 0, "settings": 1}
@@ -67,9 +67,9 @@ TABLES = {
 }
 
 
-def create_tables(session: Session, types: Mapping[str, str], names: Iterable[str] = TABLES) -> None:
+def create_tables(transaction: Transaction, types: Mapping[str, str], names: Iterable[str] = TABLES) -> None:
     for name in names:
-        session.run(f"CREATE TABLE ebbtide_{name} {TABLES[name].format(**types)}")
+        transaction.run(f"CREATE TABLE ebbtide_{name} {TABLES[name].format(**types)}")
 
 
 def check_version(version: int, read_only: bool) -> None:

@@ -17,7 +17,7 @@ from ebbtide_actors.kernel.logs import log
 from ebbtide_actors.model.errors import Outage, Stalled, StoreError
 
 from . import migrations, schema, sqlite_erasure
-from .database import WAIT_SECONDS, Session, T, Values, WordIndex
+from .database import WAIT_SECONDS, Database, T, Transaction, Values, WordIndex
 from .sqlite_words import SHARDS, SqliteWords
 
 APPLICATION_ID = int.from_bytes(b"ebbt")
@@ -33,7 +33,7 @@ _LOG_WAIT_MS = 100
 _CREATING = threading.Lock()
 
 
-class _Session:
+class _Transaction:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._execute = connection.execute
 
@@ -64,7 +64,7 @@ def _as_lines(kinds: str) -> str:
     return f"WITH t({','.join(names)}) AS (QUERY) SELECT {lines} FROM t"
 
 
-class _Sqlite:
+class _Sqlite(Database):
     words: WordIndex = SqliteWords()
     now = "((julianday('now') - 2440587.5) * 86400)"
     for_update = skip_locked = ""
@@ -75,7 +75,7 @@ class _Sqlite:
         self._writing = threading.Lock()
         self._locked_out = 0.0
 
-    def write(self, work: Callable[[Session], T], urgent: bool = False) -> T:
+    def write(self, work: Callable[[Transaction], T], urgent: bool = False) -> T:
         asked = time.monotonic()
         with self._writing:
             if self._writer is None:
@@ -86,7 +86,7 @@ class _Sqlite:
                 try:
                     return _transact(self._writer, "BEGIN IMMEDIATE", work)
                 except Stalled:
-                    if not sqlite_erasure.is_announced(_Session(self._writer), self.now):
+                    if not sqlite_erasure.is_announced(_Transaction(self._writer), self.now):
                         self._locked_out = time.monotonic()
                         raise
 
@@ -103,7 +103,7 @@ class SqliteMemory(_Sqlite):
         self._revisions: dict[int, int] = {}
         self.write(_set_up)
 
-    def read(self, work: Callable[[Session], T]) -> T:
+    def read(self, work: Callable[[Transaction], T]) -> T:
         return self.write(work)
 
     def is_current(self, key: int, revision: int, trail: bytes) -> bool:
@@ -114,12 +114,6 @@ class SqliteMemory(_Sqlite):
             self._revisions.pop(key, None)
         else:
             self._revisions[key] = revision
-
-    def removing(self, session: Session, key: int) -> None:
-        pass
-
-    def empty_log(self) -> None:
-        pass
 
     def close(self) -> None:
         super().close()
@@ -162,7 +156,7 @@ class SqliteFile(_Sqlite):
             if not version:
                 self.write(_set_up)
             elif version < schema.VERSION:
-                with sqlite_erasure.announced(self, _Session(writer)):
+                with sqlite_erasure.announced(self, _Transaction(writer)):
                     self.write(_set_up)
                 self._erase()
         self._prober = self._reader(wait=0)
@@ -178,7 +172,7 @@ class SqliteFile(_Sqlite):
         connection.execute("PRAGMA query_only = ON")
         return connection
 
-    def read(self, work: Callable[[Session], T]) -> T:
+    def read(self, work: Callable[[Transaction], T]) -> T:
         with self._lending:
             if self._closed:
                 raise StoreError("the store is closed")
@@ -207,11 +201,8 @@ class SqliteFile(_Sqlite):
         finally:
             self._probing.release()
 
-    def reached(self, key: int, revision: int | None) -> None:
-        pass
-
-    def removing(self, session: Session, key: int) -> None:
-        sqlite_erasure.note_removal(session, key)
+    def removing(self, transaction: Transaction, key: int) -> None:
+        sqlite_erasure.note_removal(transaction, key)
 
     def empty_log(self) -> None:
         """Waiting out a long reader would hold up every other write."""
@@ -228,7 +219,7 @@ class SqliteFile(_Sqlite):
         """If it fails, the removals stay noted, and the next runtime to close tries again."""
         try:
             if self._writer:
-                sqlite_erasure.erase(self, _Session(self._writer))
+                sqlite_erasure.erase(self, _Transaction(self._writer))
         except (sqlite3.Error, StoreError) as error:
             log(logging.WARNING, "removed text may still be in the store's file", reason=str(error))
 
@@ -271,9 +262,9 @@ def _patiently(step: Callable[[], T]) -> T:
         time.sleep(random.uniform(0.002, 0.02))
 
 
-def _version(read_only: bool, session: Session) -> int:
+def _version(read_only: bool, transaction: Transaction) -> int:
     """0 for an empty file."""
-    [(application, version, tables)] = session.fetch(
+    [(application, version, tables)] = transaction.fetch(
         "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) "
         "FROM pragma_application_id, pragma_user_version"
     )
@@ -285,25 +276,25 @@ def _version(read_only: bool, session: Session) -> int:
     return int(version)
 
 
-def _set_up(session: Session) -> None:
-    version = _version(False, session)
+def _set_up(transaction: Transaction) -> None:
+    version = _version(False, transaction)
     if version == schema.VERSION:  # another process came first
         return
-    session.run(sqlite_erasure.SCHEMA)
+    transaction.run(sqlite_erasure.SCHEMA)
     if version:
-        migrations.from_version_1(session, _TYPES)
-        sqlite_erasure.note_removal(session, *range(SHARDS))  # credentials, and what rewinds left behind
+        migrations.from_version_1(transaction, _TYPES)
+        sqlite_erasure.note_removal(transaction, *range(SHARDS))  # credentials, and what rewinds left behind
     else:
-        schema.create_tables(session, _TYPES)
-    session.run(f"PRAGMA application_id = {APPLICATION_ID}")
-    session.run(f"PRAGMA user_version = {schema.VERSION}")
+        schema.create_tables(transaction, _TYPES)
+    transaction.run(f"PRAGMA application_id = {APPLICATION_ID}")
+    transaction.run(f"PRAGMA user_version = {schema.VERSION}")
 
 
-def _transact(connection: sqlite3.Connection, begin: str, work: Callable[[Session], T]) -> T:
+def _transact(connection: sqlite3.Connection, begin: str, work: Callable[[Transaction], T]) -> T:
     try:
         try:
             connection.execute(begin)
-            result = work(_Session(connection))
+            result = work(_Transaction(connection))
             connection.commit()
             return result
         finally:

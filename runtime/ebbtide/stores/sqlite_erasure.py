@@ -15,7 +15,7 @@ from functools import partial
 from ebbtide_actors.kernel.leases import SECONDS as LEASE_SECONDS
 from ebbtide_actors.model.errors import StoreError
 
-from .database import WAIT_SECONDS, Database, Session, insert
+from .database import WAIT_SECONDS, Database, Transaction, insert
 from .sqlite_words import shard_of
 
 SCHEMA = "CREATE TABLE ebbtide_removals (shard INTEGER PRIMARY KEY, count INTEGER NOT NULL)"
@@ -24,12 +24,12 @@ _NOTICE = b"a long write"  # the holder of a lease that announces one
 _SLOWEST = 5_000_000  # bytes that a rewrite is allowed a second for
 
 
-def note_removal(session: Session, *keys: int) -> None:
+def note_removal(transaction: Transaction, *keys: int) -> None:
     rows = [(shard_of(key), 1) for key in keys]
-    insert(session, "ebbtide_removals", rows, "ON CONFLICT (shard) DO UPDATE SET count = count + 1")
+    insert(transaction, "ebbtide_removals", rows, "ON CONFLICT (shard) DO UPDATE SET count = count + 1")
 
 
-def erase(database: Database, writer: Session) -> None:
+def erase(database: Database, writer: Transaction) -> None:
     """`writer` is the database's own connection, outside any transaction."""
     removals = writer.fetch("SELECT shard, count FROM ebbtide_removals")
     if not removals:
@@ -47,26 +47,26 @@ def erase(database: Database, writer: Session) -> None:
             time.sleep(0.01)
     # By count, since another worker may have removed more meanwhile.
     sql = "DELETE FROM ebbtide_removals WHERE shard = ? AND count = ?"
-    database.write(lambda session: [session.run(sql, removal) for removal in removals])
+    database.write(lambda transaction: [transaction.run(sql, removal) for removal in removals])
 
 
 @contextmanager
-def announced(database: Database, writer: Session) -> Iterator[float]:
+def announced(database: Database, writer: Transaction) -> Iterator[float]:
     """Has other workers wait out a rewrite of the file, and keeps the leases that they cannot renew."""
     [(size,)] = writer.fetch("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size")
     now, seconds, name = database.now, WAIT_SECONDS + size / _SLOWEST, os.urandom(16)
     others = f"UPDATE ebbtide_leases SET expires = {{}} WHERE holder != ? AND expires > {now}"
 
-    def begin(session: Session) -> None:
-        session.run(others.format("expires + ?"), [seconds, _NOTICE])
-        session.run(f"INSERT INTO ebbtide_leases VALUES (?, ?, {now} + ?)", [name, _NOTICE, seconds])
+    def begin(transaction: Transaction) -> None:
+        transaction.run(others.format("expires + ?"), [seconds, _NOTICE])
+        transaction.run(f"INSERT INTO ebbtide_leases VALUES (?, ?, {now} + ?)", [name, _NOTICE, seconds])
 
-    def end(session: Session) -> None:
-        session.run(f"DELETE FROM ebbtide_leases WHERE expires <= {now} OR digest = ?", [name])
-        if not is_announced(session, now):
-            session.run(others.format(f"min(expires, {now} + ?)"), [LEASE_SECONDS, _NOTICE])
+    def end(transaction: Transaction) -> None:
+        transaction.run(f"DELETE FROM ebbtide_leases WHERE expires <= {now} OR digest = ?", [name])
+        if not is_announced(transaction, now):
+            transaction.run(others.format(f"min(expires, {now} + ?)"), [LEASE_SECONDS, _NOTICE])
         # For the sake of a worker whose wait for the lock is just ending.
-        session.run(f"INSERT INTO ebbtide_leases VALUES (?, ?, {now} + 1)", [name, _NOTICE])
+        transaction.run(f"INSERT INTO ebbtide_leases VALUES (?, ?, {now} + 1)", [name, _NOTICE])
 
     database.write(begin)
     try:
@@ -75,9 +75,9 @@ def announced(database: Database, writer: Session) -> Iterator[float]:
         database.write(end)
 
 
-def is_announced(session: Session, now: str) -> bool:
+def is_announced(transaction: Transaction, now: str) -> bool:
     with suppress(sqlite3.Error):
         return bool(
-            session.fetch(f"SELECT 1 FROM ebbtide_leases WHERE holder = ? AND expires > {now}", [_NOTICE])
+            transaction.fetch(f"SELECT 1 FROM ebbtide_leases WHERE holder = ? AND expires > {now}", [_NOTICE])
         )
     return False

@@ -7,7 +7,7 @@ from ebbtide_actors.model.errors import Conflict, StoreError
 from ebbtide_actors.ports import Commit, Lease, Outcome, Row, hash_settings
 
 from .commits import Committer, truncate
-from .database import END, Database, Session, T, TextOf, digest, ident, insert, span, to_bytes
+from .database import END, Database, T, TextOf, Transaction, ident, insert, name_hash, span, to_bytes
 from .index import Index
 from .lookup import Matches, holders, lengths, matches
 from .reading import SqlReading
@@ -36,28 +36,43 @@ class SqlStore:
         return self._database.is_current(key, revision, trail)
 
     def read(self, look: Callable[[SqlReading], T]) -> T:
-        return self._database.read(lambda session: look(SqlReading(session)))
+        return self._database.read(lambda transaction: look(SqlReading(transaction)))
 
     def names(self) -> list[str]:
         found = self._database.read(lambda s: s.fetch_many("b", "SELECT name FROM ebbtide_heads"))
         return sorted(name.decode("utf-8", "surrogatepass") for (name,) in found)
 
     def create(self, name: str, format: str, settings: bytes) -> None:
-        self._database.write(lambda session: self._create(session, name, format, 0, 0, settings=settings))
+        self._database.write(
+            lambda transaction: self._create(transaction, name, format, 0, 0, settings=settings)
+        )
 
     def _create(
-        self, session: Session, name: str, format: str, revision: int, length: int, **documents: bytes
+        self, transaction: Transaction, name: str, format: str, revision: int, length: int, **documents: bytes
     ) -> int | None:
         """The new key, or None if the name is taken."""
         now, hashed = float(self._clock()), hash_settings(documents["settings"])
-        head = digest(name), format, revision, revision, length, 0, 0, now, now, b"", hashed, to_bytes(name)
+        head = (
+            name_hash(name),
+            format,
+            revision,
+            revision,
+            length,
+            0,
+            0,
+            now,
+            now,
+            b"",
+            hashed,
+            to_bytes(name),
+        )
         for key in (secrets.randbelow(_KEYS) + 1 for _ in range(_KEY_TRIES)):
-            if insert(session, "ebbtide_heads", [(key, *head)], "ON CONFLICT DO NOTHING"):
+            if insert(transaction, "ebbtide_heads", [(key, *head)], "ON CONFLICT DO NOTHING"):
                 rows = [(ident(key, DOCUMENTS[kind]), body) for kind, body in documents.items()]
-                insert(session, "ebbtide_documents", rows)
+                insert(transaction, "ebbtide_documents", rows)
                 self._database.reached(key, revision)
                 return key
-            if SqlReading(session).head(name):
+            if SqlReading(transaction).head(name):
                 return None
         raise StoreError("the store has no room for another conversation")
 
@@ -69,24 +84,24 @@ class SqlStore:
     ) -> None:
         """Starts `new_name` at `revision`, with the first `length` messages that the source had then."""
 
-        def work(session: Session) -> None:
+        def work(transaction: Transaction) -> None:
             sql = "SELECT format FROM ebbtide_heads WHERE key = ? AND truncated_at <= ?"
-            source = session.fetch(f"{sql} {self._database.for_update}", [source_key, revision])
-            if not source or SqlReading(session).length(source_key) < length:
+            source = transaction.fetch(f"{sql} {self._database.for_update}", [source_key, revision])
+            if not source or SqlReading(transaction).length(source_key) < length:
                 raise Conflict("the conversation was rewound or deleted while it was being forked")
             key = self._create(
-                session, new_name, source[0][0], revision, length, base=base, settings=settings
+                transaction, new_name, source[0][0], revision, length, base=base, settings=settings
             )
             if key is None:
                 raise Conflict("a conversation with the new id exists already")
             for start in range(0, length, _FORK_PAGE):
                 stop = min(start + _FORK_PAGE, length)
-                session.run(
+                transaction.run(
                     "INSERT INTO ebbtide_messages SELECT id + ?, revision, size, stamp, blob_paths, body "
                     "FROM ebbtide_messages WHERE id >= ? AND id < ?",
                     [ident(key, 0) - ident(source_key, 0), *span(source_key, start, stop)],
                 )
-                session.run(
+                transaction.run(
                     "INSERT INTO ebbtide_blobs SELECT ?, digest, part, first_index, body "
                     "FROM ebbtide_blobs WHERE key = ? AND first_index >= ? AND first_index < ?",
                     [key, source_key, start, stop],
@@ -98,17 +113,19 @@ class SqlStore:
         """Does nothing if there is no such conversation. A lease that is held stays with its holder."""
         database = self._database
 
-        def work(session: Session) -> bool:
+        def work(transaction: Transaction) -> bool:
             sql = f"SELECT key FROM ebbtide_heads WHERE digest = ? {database.for_update}"
-            for (key,) in session.fetch(sql, [digest(name)]):
-                truncate(session, database, self._index, key, 0)
-                database.words.purge(session, key)
+            for (key,) in transaction.fetch(sql, [name_hash(name)]):
+                truncate(transaction, database, self._index, key, 0)
+                database.words.purge(transaction, key)
                 for table in ("ebbtide_journal", "ebbtide_documents"):
-                    session.run(f"DELETE FROM {table} WHERE id >= ? AND id < ?", span(key))
+                    transaction.run(f"DELETE FROM {table} WHERE id >= ? AND id < ?", span(key))
                 for table in ("ebbtide_metadata", "ebbtide_heads"):
-                    session.run(f"DELETE FROM {table} WHERE key = ?", [key])
+                    transaction.run(f"DELETE FROM {table} WHERE key = ?", [key])
                 expired = f"SELECT digest FROM ebbtide_leases WHERE expires <= {database.now}"
-                session.run(f"DELETE FROM ebbtide_leases WHERE digest IN ({expired} {database.skip_locked})")
+                transaction.run(
+                    f"DELETE FROM ebbtide_leases WHERE digest IN ({expired} {database.skip_locked})"
+                )
                 database.reached(key, None)
                 return True
             return False
@@ -123,16 +140,19 @@ class SqlStore:
             "DO UPDATE SET holder = excluded.holder, expires = excluded.expires "
             f"WHERE l.holder = excluded.holder OR l.expires <= {now}"
         )
-        return self._database.write(lambda session: session.run(sql, [*_lease(lease), float(seconds)])) == 1
+        return (
+            self._database.write(lambda transaction: transaction.run(sql, [*_lease(lease), float(seconds)]))
+            == 1
+        )
 
     def renew(self, leases: Sequence[Lease], seconds: float) -> None:
         held = list(map(_lease, leases))
 
-        def work(session: Session) -> None:
+        def work(transaction: Transaction) -> None:
             for start in range(0, len(held), 256):
                 page = held[start : start + 256]
                 mine = " OR ".join(["digest = ? AND holder = ?"] * len(page))
-                session.run(
+                transaction.run(
                     f"UPDATE ebbtide_leases SET expires = {self._database.now} + ? WHERE digest IN "
                     f"(SELECT digest FROM ebbtide_leases WHERE {mine} {self._database.skip_locked})",
                     [float(seconds), *(value for pair in page for value in pair)],
@@ -142,7 +162,7 @@ class SqlStore:
 
     def release(self, lease: Lease) -> None:
         sql = "DELETE FROM ebbtide_leases WHERE digest = ? AND holder = ?"
-        self._database.write(lambda session: session.run(sql, _lease(lease)))
+        self._database.write(lambda transaction: transaction.run(sql, _lease(lease)))
 
     def index_some(self, key: int) -> bool:
         return self.read_only or self._index.extend(key)
@@ -151,23 +171,25 @@ class SqlStore:
         """The newest 50 messages whose JSON holds `needle`, newest first. It scans the conversation."""
 
         def look(reading: SqlReading) -> list[Row]:
-            found = holders(reading.session, self._database, key, needle, None, _MOST_FOUND)
+            found = holders(reading.transaction, self._database, key, needle, None, _MOST_FOUND)
             return reading.rows_at(key, found)[::-1]
 
         return self.read(look)
 
     def holders(self, key: int, needle: str, among: Sequence[int] | None = None) -> list[int]:
         """The indices of all the messages that `find` would consider, or of those `among` the given ones."""
-        return self._database.read(lambda session: holders(session, self._database, key, needle, among, END))
+        return self._database.read(
+            lambda transaction: holders(transaction, self._database, key, needle, among, END)
+        )
 
     def matches(self, key: int, terms: Sequence[str]) -> Matches:
         """`terms` are words as `words.split` gives them."""
-        return self._database.read(lambda session: matches(session, self._database, key, terms))
+        return self._database.read(lambda transaction: matches(transaction, self._database, key, terms))
 
     def lengths(self, key: int, indices: Sequence[int]) -> dict[int, int]:
         """The characters of searchable text in each of these messages."""
-        return self._database.read(lambda session: lengths(session, key, indices))
+        return self._database.read(lambda transaction: lengths(transaction, key, indices))
 
 
 def _lease(lease: Lease) -> tuple[bytes, bytes]:
-    return digest(lease.conversation, lease.purpose), to_bytes(lease.holder)
+    return name_hash(lease.conversation, lease.purpose), to_bytes(lease.holder)

@@ -11,7 +11,7 @@ from itertools import islice
 import imagesize
 
 from ebbtide_actors.model.message import Media
-from ebbtide_actors.ports import Counter
+from ebbtide_actors.model.setup import Counter
 
 from ..providers.catalog import Traits
 

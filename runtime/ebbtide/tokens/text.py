@@ -10,7 +10,7 @@ from typing import Any
 
 import tiktoken
 
-from ebbtide_actors.ports import Counter
+from ebbtide_actors.model.setup import Counter
 
 Tokenizer = str | Callable[[str], Any]
 

@@ -17,6 +17,8 @@ _SCANNED = 40  # snippets considered in one result
 
 
 class Evidence(Struct, frozen=True):
+    """Snippets of one result: its `source` call, and its `handle` and `index` in the log."""
+
     key: str  # the same for the same tool and arguments
     source: str
     handle: str
@@ -81,5 +83,5 @@ def render(chosen: Iterable[tuple[Evidence, str]]) -> str:
     return "\n".join(quotes)
 
 
-def frame(*parts: str) -> str:
+def tagged(*parts: str) -> str:
     return wrap("evidence", "\n".join(filter(None, (EVIDENCE_HEADING, *parts))))

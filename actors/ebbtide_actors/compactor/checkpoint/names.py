@@ -3,15 +3,18 @@
 import re
 import string
 from collections.abc import Iterable
+from weakref import WeakKeyDictionary
 
 from ...kernel.threads import breathe
 from ...model.message import Entry
+from ...model.view import Step
 
 _WORD = frozenset((string.ascii_letters + string.digits + "_.-").encode())
 _SPLIT = bytes(byte if byte in _WORD else 32 for byte in range(256))
 _PATH = re.compile(
     r"(?<![\w./:-])(?:~|\.{1,2})?/?(?:[\w.@-]{1,80}/){1,20}[\w.@-]{1,80}\.\w{1,8}(?![\w/])", re.ASCII
 )
+_KNOWN = WeakKeyDictionary[Entry, tuple[str, str]]()  # beside the entries, which threads only read
 _SLICE = 32_000
 _MOST = 400_000  # characters read of one text; search finds the rest
 
@@ -42,18 +45,18 @@ def paths_in(text: str) -> list[str]:
 
 def entry_names(entry: Entry) -> tuple[list[str], list[str]]:
     """The names that the message's author used, and those that its results showed."""
-    if entry.names is None:
+    if entry not in _KNOWN:
         message = entry.message
         said = "\n".join((message.text, *(call.plain_arguments() for call in message.calls)))
         seen = (*(result.text for result in message.results), message.other, message.reasoning or "")
-        entry.names = " ".join(names_in(said)), " ".join(name for text in seen for name in names_in(text))
+        _KNOWN[entry] = " ".join(names_in(said)), " ".join(name for text in seen for name in names_in(text))
         if entry.size > 2_000 or entry.index % 16 == 0:
             breathe()
-    return entry.names[0].split(), entry.names[1].split()
+    said, shown = _KNOWN[entry]
+    return said.split(), shown.split()
 
 
-def warm(entries: Iterable[Entry]) -> None:
+def warm(steps: Iterable[Step]) -> None:
     """Does the slow part of a compaction ahead of it."""
-    for entry in entries:
-        if entry.names is None:
-            entry_names(entry)
+    for entry in (entry for step in steps for entry in step.all_entries() if entry not in _KNOWN):
+        entry_names(entry)

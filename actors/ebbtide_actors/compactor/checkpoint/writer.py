@@ -7,9 +7,9 @@ from typing import TypeVar
 from msgspec import Struct
 
 from ...model.message import Shown
+from ...model.setup import Counter
 from ...model.tags import CHECKPOINT, CHECKPOINT_HEADING, clip, escape, quote, wrap
 from ...model.view import Summary
-from ...ports import Counter
 from .digest import CallNote, Digest, Quote
 from .names import names_in
 
@@ -141,17 +141,17 @@ def _excerpts(
     pairs = zip_longest((("user", q) for q in users[::-1]), (("assistant", q) for q in assistants[::-1]))
     newest_first = [item for pair in pairs for item in pair if item]
     longest = max((len(item.text) for _, item in newest_first), default=0)
-    frame, shortest = 40, 60
+    tags, shortest = 40, 60
 
     def render(size: Sequence[int]) -> str:
-        kept = newest_first[: max(1, len(size) // (frame + shortest))]
-        length = max(shortest, len(size) // len(kept) - frame)
+        kept = newest_first[: max(1, len(size) // (tags + shortest))]
+        length = max(shortest, len(size) // len(kept) - tags)
         ordered = sorted(kept, key=lambda pair: pair[1].index)
         return wrap(
             "earlier-messages", "\n".join(quote(who, clip(q.text, length), id=q.index) for who, q in ordered)
         )
 
-    return range(len(newest_first) * (max(longest, shortest) + frame)), render
+    return range(len(newest_first) * (max(longest, shortest) + tags)), render
 
 
 def _calls(digest: Digest, newest_first: Sequence[CallNote]) -> str:

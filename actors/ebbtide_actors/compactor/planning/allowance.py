@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from ...budget.rules import fixed_parts, gauge
 from ...model.policy import Policy
+from ...model.setup import Setup
 from ...model.view import Snapshot, Step, messages_in, opening_length
-from ...ports import Setup
 
 _SMALLEST_CHECKPOINT = 260  # tokens: the preface, a goal and a request
 _MOST_UNREAD = 4  # steps
@@ -36,9 +36,9 @@ class Room(Struct, frozen=True):
 
 
 def measure(snapshot: Snapshot, setup: Setup) -> Room:
-    policy, reading = setup.policy, gauge(snapshot, setup)
-    whole = reading.budget / reading.ratio
-    fixed = sum(fixed_parts(snapshot, setup).values()) + reading.overhead / reading.ratio
+    policy, gauged = setup.policy, gauge(snapshot, setup)
+    whole = gauged.budget / gauged.ratio
+    fixed = sum(fixed_parts(snapshot, setup).values()) + gauged.overhead / gauged.ratio
     hard = max(0.0, policy.hard_ratio * whole - fixed - 8)
     target = max(policy.target_ratio * whole - fixed, min(policy.target_ratio * whole / 4, 0.6 * hard))
     unread = max(
@@ -54,7 +54,7 @@ def measure(snapshot: Snapshot, setup: Setup) -> Room:
         policy.recent_tail_ratio * scale,
         max(policy.summary_ratio * scale, min(_SMALLEST_CHECKPOINT, policy.summary_ratio * whole, hard / 2)),
         policy.evidence_ratio * scale,
-        whole / reading.max_size,
+        whole / gauged.max_size,
         whole / setup.max_media,
     )
 

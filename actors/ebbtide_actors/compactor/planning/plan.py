@@ -1,5 +1,6 @@
 """From a snapshot to a proposal, and from a proposal to the next snapshot."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -9,28 +10,20 @@ from ...budget.rules import gauge
 from ...model import previews
 from ...model.message import OWN_TEXT, Entry, Shown
 from ...model.reasoning import edited
+from ...model.setup import Setup
 from ...model.tags import escape
 from ...model.view import Snapshot, Step, opening_length
-from ...ports import Setup
 from ..checkpoint import evidence
 from ..checkpoint import writer as checkpoint
 from ..checkpoint.digest import Digest, Quote, absorb, drop_handles
 from ..checkpoint.names import entry_names, names_in
 from .allowance import legal_cut, measure, tail_cut
 from .shrink_tail import squeeze
-from .strategies import STRATEGIES, Draft
+from .strategies import STRATEGIES, Draft, Strategy
 
-_EVIDENCE_FRAME = 30  # tokens
+_EVIDENCE_TAGS = 30  # tokens
 _SNIPPETS_SHARE = 0.4
 _INDEX_TOKENS = 10_000
-
-
-class CompressionResult(Struct, frozen=True):
-    applied_strategies: list[str] = []
-    tokens_saved: int = 0
-    messages_removed: int = 0
-    truncated_outputs: list[str] = []  # handles, or paths for `ContextManager`
-    messages: list[dict[str, Any]] = []  # from `ContextManager` and `ProgressiveCompressor`
 
 
 class Proposal(Struct, frozen=True, kw_only=True):
@@ -74,15 +67,16 @@ def begin(snapshot: Snapshot, setup: Setup, now: float, *, manual: bool = False)
     )
 
 
-def plan(snapshot: Snapshot, setup: Setup, now: float, manual: bool = False) -> Proposal:
-    """Runs every strategy: the provider's cache is rewritten anyway, so stopping early only costs more."""
-    draft = begin(snapshot, setup, now, manual=manual)
-    for strategy in STRATEGIES:
+def plan(draft: Draft, strategies: Sequence[Strategy] = STRATEGIES, stop_at_target: bool = False) -> Proposal:
+    """The runtime runs every strategy: the provider's cache is rewritten anyway, so stopping costs more."""
+    for strategy in strategies:
         draft = strategy(draft)
-    return conclude(draft)
+        if stop_at_target and (proposal := propose(draft)).cost <= draft.room.target:
+            return proposal
+    return _conclude(draft)
 
 
-def conclude(draft: Draft) -> Proposal:
+def _conclude(draft: Draft) -> Proposal:
     """The proposal for a draft, made to fit whatever the strategies left."""
     room = draft.room
     stale_head = any(step.kind == "checkpoint" for step in draft.steps[draft.cut :])
@@ -164,7 +158,7 @@ def _head(draft: Draft, digest: Digest) -> tuple[Step, ...]:
     lasting = _lasting(draft, min(free - room.total(goal), room.target / 3))
     spare = room.target - room.total((*tail, *request, *goal, *lasting)) - room.checkpoint
     snippets = evidence.ranked_snippets(digest.reads)
-    share = min(room.evidence, spare) - _EVIDENCE_FRAME
+    share = min(room.evidence, spare) - _EVIDENCE_TAGS
     quoted = checkpoint.fit(snippets, evidence.render, share * _SNIPPETS_SHARE, setup.count)
     layout = checkpoint.Layout(
         int(room.checkpoint) - 8,
@@ -182,7 +176,7 @@ def _head(draft: Draft, digest: Digest) -> tuple[Step, ...]:
     for_names = min(share - quoted.tokens, _INDEX_TOKENS - room.checkpoint) if digest.calls else 0
     named = checkpoint.fit(more_names, checkpoint.name_list, for_names, setup.count)
     if quoted.text or named.text:
-        shown = Shown(evidence.frame(quoted.text, named.text), quoted.tokens + named.tokens + _EVIDENCE_FRAME)
+        shown = Shown(evidence.tagged(quoted.text, named.text), quoted.tokens + named.tokens + _EVIDENCE_TAGS)
         written.append(Step("evidence", born, shown=shown, digested=True).weighed())
     return (*steps[:opening], *goal, *written, *lasting, *request)
 

@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 from msgspec import Struct, structs
 
+from ...budget.rules import result_cap
 from ...model import previews
 from ...model.message import Shown
+from ...model.setup import Setup
 from ...model.view import Answer, Snapshot, Step, Summary, opening_length
-from ...ports import Setup
 from .allowance import Room, first_unread, legal_cut, turn_cut
 
 _WORTH_CLEARING = 100  # tokens
@@ -51,16 +52,13 @@ def _shorten(draft: Draft, strategy: str, stop: int, shown: Callable[[Step, Answ
 
 
 def truncate_large_outputs(draft: Draft) -> Draft:
-    cap = previews.result_cap(draft.snapshot, draft.setup)
+    cap = result_cap(draft.snapshot, draft.setup)
     size = previews.preview_size(cap, draft.setup)
 
     def shown(_: Step, answer: Answer) -> Shown | None:
-        if (
-            answer.entry
-            and not answer.shown
-            and previews.is_large(answer.entry, answer.slot, cap, draft.setup)
-        ):
-            return previews.preview(answer.entry, answer.slot, size, draft.setup, draft.pointer)
+        entry = None if answer.shown else answer.entry
+        if entry and previews.is_large(entry, answer.slot, cap, draft.setup):
+            return previews.preview(entry, answer.slot, size, draft.setup, draft.pointer)
         return None
 
     return _shorten(draft, "truncate_large_outputs", len(draft.steps), shown)
@@ -105,7 +103,8 @@ def _within_summary(draft: Draft, cut: int) -> int:
     return covered if room.total(draft.steps[covered:]) + room.checkpoint <= room.target else cut
 
 
-STRATEGIES: tuple[Callable[[Draft], Draft], ...] = (
+Strategy = Callable[[Draft], Draft]
+STRATEGIES: tuple[Strategy, ...] = (
     truncate_large_outputs,
     drop_old_turns,
     clear_aged_read_results,

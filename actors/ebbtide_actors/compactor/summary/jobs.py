@@ -8,10 +8,10 @@ from msgspec import Struct, structs
 from ...budget.rules import gauge
 from ...model.errors import Error
 from ...model.message import Entry
+from ...model.setup import RejectedSummary, Setup, SummaryJob
 from ...model.tags import clip, quote, wrap
 from ...model.view import Snapshot, Summary
-from ...ports import RejectedSummary, Setup, SummaryJob
-from ...transcript.changes import reframed
+from ...transcript.changes import refitted
 from ..checkpoint.writer import SUMMARY_SHARE
 from ..planning.allowance import legal_cut, measure
 
@@ -59,10 +59,10 @@ def next_piece(
 ) -> Piece:
     """The next call. `entries` is the log from where `earlier` ends to the end of the settled view."""
     view, upto = settled_view(snapshot)
-    view = reframed(view, setup)  # the prefix may have changed with no request since
-    reading, room = gauge(snapshot, setup), measure(snapshot, setup)
+    view = refitted(view, setup)  # the prefix may have changed with no request since
+    gauged, room = gauge(snapshot, setup), measure(snapshot, setup)
     most = int(room.checkpoint * SUMMARY_SHARE)
-    max_tokens = min(_MOST_TOKENS, reading.budget // 6)  # well above `most`: reasoning comes out of it too
+    max_tokens = min(_MOST_TOKENS, gauged.budget // 6)  # well above `most`: reasoning comes out of it too
     words = max(20, min(most, max_tokens) * 2 // 5)
     asked = _PROMPT + (f"\nGive most room to: {focus.replace('{', '{{').replace('}', '}}')}" if focus else "")
     before = [quote("earlier-summary", earlier.text)] if earlier else []
@@ -70,7 +70,7 @@ def next_piece(
     lines: list[tuple[int, str]] = []
     allowance = _PIECE_SHARE * room.whole - setup.count("".join(before) + asked)
     whole_view_fits = (
-        reading.tokens + max_tokens < reading.budget * 0.97 and reading.pressure < setup.policy.hard_ratio
+        gauged.tokens + max_tokens < gauged.budget * 0.97 and gauged.pressure < setup.policy.hard_ratio
     )
     if whole_view_fits:
         allowance = max(allowance, 0.8 * room.whole)
@@ -82,18 +82,18 @@ def next_piece(
             break
         lines.append((index, line))
 
-    def framed(chosen: Iterable[str]) -> list[str]:
+    def tagged(chosen: Iterable[str]) -> list[str]:
         return [wrap("transcript", body)] if (body := "\n".join(chosen)) else []
 
     text = "\n\n".join(
-        (*before, *framed(line for _, line in lines), asked.format(where="above", words=words))
+        (*before, *tagged(line for _, line in lines), asked.format(where="above", words=words))
     )
     if whole_view_fits and covered == upto:
         # The cached view holds the rest; only what was folded without a summary has to be told again.
         unseen = before if earlier and earlier.upto > snapshot.narrated else []
-        gap = framed(line for index, line in lines if index < snapshot.folded)
+        gap = tagged(line for index, line in lines if index < snapshot.folded)
         prompt = "\n\n".join((*unseen, *gap, asked.format(where="so far", words=words)))
-        if reading.tokens + setup.count(prompt) * reading.ratio + max_tokens < reading.budget * 0.97:
+        if gauged.tokens + setup.count(prompt) * gauged.ratio + max_tokens < gauged.budget * 0.97:
             return Piece(setup.wire.summary_job(view, prompt, text, max_tokens), upto, most, True)
     return Piece(setup.wire.summary_job(None, text, text, max_tokens), covered, most, covered == upto)
 
@@ -109,7 +109,7 @@ def _transcript(entries: Iterable[Entry], longest: int) -> Iterator[tuple[int, s
         if message.text:
             parts.append(quote(message.role, clip(message.text, share), id=entry.index))
         parts += [quote("tool-call", clip(c.arguments, short), name=c.name, call=c.id) for c in message.calls]
-        if len(parts) > (most := max(2, longest // 100)):  # their frames alone would overflow the piece
+        if len(parts) > (most := max(2, longest // 100)):  # their tags alone would overflow the piece
             parts[most:] = [f"[{len(parts) - most} more left out]"]
         if parts:
             yield entry.index, "\n".join(parts)

@@ -1,70 +1,68 @@
-"""Calls the summariser: under a lease, a timeout and a runtime-wide limit, one stored piece at a time."""
+"""Calls the summariser for the runtime: under a lease, a timeout and a runtime-wide limit."""
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager
+from typing import Any
 
 import anyio
+from msgspec import Struct
 
 from ...kernel.leases import Leases
-from ...kernel.threads import Workers
+from ...kernel.threads import Threads
 from ...model.message import Entry
+from ...model.setup import SummaryJob
 from ...model.view import Snapshot, Summary
-from ...ports import Lease, Setup, Store
+from ...ports import Lease, Session, Store
 from ...transcript.actor import Transcript
 from ...transcript.changes import Change
 from ...transcript.codec import to_entry
+from ...transcript.commands import Read, Write
 from ...transcript.edits import Summarised
-from . import jobs as summaries
+from .rounds import T, summarise
 
-_MOST_PIECES = 24  # in one round; the next round goes on from there
 _PAGE = 200
 
 
-class Narrator:
-    def __init__(
-        self, transcript: Transcript, store: Store, leases: Leases, workers: Workers, calls: int
-    ) -> None:
-        self._transcript, self._store, self._leases, self._workers = transcript, store, leases, workers
-        # First come, first served, and a conversation queues anew for each piece: that is the fairness.
-        self._calls = anyio.Semaphore(calls)
+class Narrator(Struct):
+    transcript: Transcript
+    store: Store
+    leases: Leases
+    threads: Threads
+    # First come, first served, and a conversation queues anew for each piece: that is the fairness.
+    calls: anyio.Semaphore
 
-    async def narrate(
-        self, conversation: str, setup: Setup, seen: Snapshot, focus: str | None, manual: bool
-    ) -> None:
-        assert setup.summarizer
-        async with self._leases.hold(conversation, "compaction") as lease:
-            for number in range(_MOST_PIECES):
-                async with self._calls:
-                    snapshot = (await self._transcript.ask(conversation, setup)).snapshot
-                    if (snapshot.key, snapshot.epoch) != (seen.key, seen.epoch):
-                        return
-                    # Another worker may have done it, and compacted too, while this one waited.
-                    done = summaries.is_fresh(snapshot) or snapshot.summary != seen.summary
-                    if done and not manual and not number:
-                        return
-                    earlier, upto = snapshot.summary, summaries.settled_view(snapshot)[1]
-                    start = earlier.upto if earlier else 0
-                    if start >= upto and not focus:
-                        return
-                    log = self._log(snapshot.key, setup, start, upto)
-                    piece = await self._workers.bulk.run(
-                        summaries.next_piece, snapshot, setup, earlier, log, focus
-                    )
-                    with anyio.fail_after(setup.policy.summary_timeout):
-                        answer = await setup.summarizer(piece.job)
-                text = await self._workers.bulk.run(summaries.accept, answer, piece, setup)
-                summary = Summary(piece.upto, snapshot.generation if piece.is_last else -1, text)
-                await self._transcript.ask(conversation, setup, partial(_keep, snapshot, summary, lease))
-                if piece.is_last:
-                    return
+    async def narrate(self, session: Session, seen: Snapshot, focus: str | None, manual: bool) -> None:
+        async with self.leases.hold(session.name, "compaction") as lease:
+            await summarise(_Desk(self, session, seen, lease, self.calls), session.setup, seen, focus, manual)
 
-    def _log(self, key: int, setup: Setup, start: int, stop: int) -> Iterator[Entry]:
+
+class _Desk(Struct):
+    narrator: Narrator
+    session: Session
+    seen: Snapshot
+    lease: Lease
+    turn: AbstractAsyncContextManager[object]
+    most_pieces: int = 24  # in one round; the next round goes on from there
+
+    async def read(self) -> Snapshot:
+        return (await self.narrator.transcript.ask(Read(self.session))).snapshot
+
+    def log(self, start: int, stop: int) -> Iterator[Entry]:
         for first in range(start, stop, _PAGE):
-            rows = self._store.read(lambda reading: reading.rows(key, first, min(stop, first + _PAGE)))  # noqa: B023
-            yield from (to_entry(row, setup.wire) for row in rows)
+            rows = self.narrator.store.read(lambda r: r.rows(self.seen.key, first, min(stop, first + _PAGE)))  # noqa: B023
+            yield from (to_entry(row, self.session.setup.wire) for row in rows)
 
+    async def run(self, function: Callable[..., T], *args: Any) -> T:
+        return await self.narrator.threads.run(function, *args)
 
-def _keep(read: Snapshot, summary: Summary, lease: Lease, snapshot: Snapshot) -> Change | None:
-    if (snapshot.key, snapshot.epoch) != (read.key, read.epoch):
-        return None
-    return Change(edits=[Summarised(summary)], fence=lease)
+    async def call(self, job: SummaryJob) -> Any:
+        assert self.session.setup.summarizer
+        with anyio.fail_after(self.session.setup.policy.summary_timeout):
+            return await self.session.setup.summarizer(job)
+
+    async def keep(self, summary: Summary) -> None:
+        def decide(now: Snapshot) -> Change | None:
+            same = (now.key, now.epoch) == (self.seen.key, self.seen.epoch)
+            return Change(edits=[Summarised(summary)], fence=self.lease) if same else None
+
+        await self.narrator.transcript.ask(Write(self.session, decide))

@@ -9,7 +9,7 @@ import anyio
 from ebbtide_actors.model.errors import Error
 from ebbtide_actors.model.events import BudgetLevelChanged, CompactionApplied, CompactionFailed, Event
 from ebbtide_actors.model.policy import Policy
-from ebbtide_actors.ports import SummaryJob
+from ebbtide_actors.model.setup import SummaryJob
 
 from ... import Conversation, Runtime
 from ..terminal import console

@@ -1,0 +1,1 @@
+"""What the sections share: workloads, contenders, targets and the report."""

@@ -1,0 +1,1 @@
+"""Sections that measure what is kept, found, forecast and billed."""
