@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support import Agent, prose
-from support.fake import FORMATS, FakeProvider, Turn, tool
+from support.fake import FORMATS, FakeProvider, Turn, messages_of, tool
 
 pytestmark = pytest.mark.anyio
 A, C, R, G = FORMATS
@@ -155,3 +155,16 @@ async def test_neither_an_edit_of_params_nor_a_later_message_reaches_the_body(ru
         if isinstance(value, dict | list):
             value.clear()
     assert request.body == expected
+
+
+@pytest.mark.parametrize("format", FORMATS)
+async def test_a_body_stays_as_it_was_while_later_ones_are_made_in_its_buffer(runtime, format):
+    agent, held = await Agent.open(runtime, format, window=50_000), []
+    for turn in range(12):
+        await agent.exchange(prose(300, turn))
+        await agent.say("Go on.")
+        request = await agent.request()
+        if turn % 3 == 2:
+            held.append((request.body, messages_of(request.params)))
+        assert messages_of(json.loads(request.body)) == messages_of(request.params)
+    assert [messages_of(json.loads(body)) for body, _ in held] == [messages for _, messages in held]

@@ -3,6 +3,7 @@
 A seed fixes the actions but not the timing of background work. EBBTIDE_SEEDS=0:500 runs more of them.
 """
 
+import json
 import os
 import random
 import re
@@ -13,7 +14,7 @@ import pytest
 
 import ebbtide
 from support import HANDLE, HANG, OUTPUT, Agent, Clock, cancelled_after, prose, read_pages, shown, strings
-from support.fake import FORMATS, FakeProvider, Rejected, Turn, assistant, extends, results, user
+from support.fake import FORMATS, FakeProvider, Rejected, Turn, assistant, extends, messages_of, results, user
 
 pytestmark = pytest.mark.anyio
 
@@ -134,6 +135,7 @@ class Session:
         request = self.in_flight = await self.chat.request(context=context)
         status, text = await self.chat.status(), shown(request)
         self.provider.check(request.params)
+        assert messages_of(json.loads(request.body)) == messages_of(request.params)
         assert request.tokens <= ebbtide.Policy().hard_ratio * status.budget + 1
         assert all(pin in text for pin in self.pins.values())
         assert "REJECTED" not in text

@@ -9,7 +9,7 @@ from ebbtide_actors.model.tags import AS_TEXT_HEADING, LATE_HEADING, quote
 from ebbtide_actors.model.view import Answer, Snapshot, Step, opening_length, pin_text
 
 from ..formats.base import Answered, Format
-from ..formats.payload import Messages
+from ..formats.payload import Messages, Spare
 from ..providers.catalog import Traits
 
 OPENER = "(The conversation begins.)"
@@ -21,6 +21,7 @@ class Rendering:
 
     def __init__(self, format: Format, traits: Traits, resources: str) -> None:
         self.made_for = traits, resources
+        self.spare: Spare = []
         self.revision = 0  # of the latest view that was rendered
         self._format, self._traits, self._resources = format, traits, resources
         self._valid_id = re.compile(format.call_id_pattern).fullmatch

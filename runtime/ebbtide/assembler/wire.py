@@ -14,7 +14,7 @@ from ebbtide_actors.transcript.changes import Arrival
 from ..formats import FORMATS
 from ..formats.base import Format, Parts, Response, drop_markers
 from ..formats.normalize import Malformed, measured, plain, repaired
-from ..formats.payload import Payload
+from ..formats.payload import Payload, Spare
 from ..providers.catalog import Traits
 from ..providers.prices import Listing
 from ..tokens.media import media_tokens
@@ -87,7 +87,7 @@ class Wire(Struct, frozen=True, eq=False):
         return Rendering(self.format, self.traits, self.resources)
 
     def payload(self, rendering: Rendering, view: Snapshot, cache: CachePlan, stream: bool) -> Payload:
-        return self._payload(self._parts(rendering, view, cache, stream))
+        return self._payload(self._parts(rendering, view, cache, stream), rendering.spare)
 
     def _parts(self, rendering: Rendering, view: Snapshot, cache: CachePlan, stream: bool) -> Parts:
         messages, system = rendering.render(view), self.system
@@ -106,11 +106,11 @@ class Wire(Struct, frozen=True, eq=False):
             traits=self.traits,
         )
 
-    def _payload(self, parts: Parts) -> Payload:
+    def _payload(self, parts: Parts, spare: Spare) -> Payload:
         fields, provider = self.format.fields(parts), self.traits.provider
         for key in provider.rejects:
             fields.pop(key, None)
-        return Payload(fields | provider.forces, self.format.messages_key, parts.messages)
+        return Payload(fields | provider.forces, self.format.messages_key, parts.messages, spare)
 
     def summary_job(self, view: Snapshot | None, prompt: str, text: str, max_tokens: int) -> SummaryJob:
         ask = Step("note", 0, shown=Shown(prompt, 0))
@@ -124,7 +124,7 @@ class Wire(Struct, frozen=True, eq=False):
             parts = self._parts(alone, Snapshot(steps=(ask,)), structs.replace(self.cache, mode="off"), False)
             parts = structs.replace(parts, system=None, tools=[])
             options = {k: v for k, v in options.items() if k not in ("tool_choice", "parallel_tool_calls")}
-        params = self._payload(structs.replace(parts, options=options)).params()
+        params = self._payload(structs.replace(parts, options=options), []).params()
         return SummaryJob(params, text, self.format.name, max_tokens)
 
     def summary_text(self, answer: Any) -> str:

@@ -125,5 +125,9 @@ async def _render(session: Session, snapshot: Snapshot, cache: CachePlan, stream
         await session.in_thread(rendering.render, snapshot)
     payload = wire.payload(rendering, snapshot, cache, stream)
     pins = sum(len(pin.text) for pin in snapshot.pins.values())
-    kept.put(session.name, rendering, snapshot.load.size + 2 * (pins + len(wire.resources)))
+    kept.put(
+        session.name,
+        rendering,
+        (2 if rendering.spare else 1) * snapshot.load.size + 3 * (pins + len(wire.resources)),
+    )
     return payload
