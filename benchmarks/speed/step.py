@@ -12,8 +12,9 @@ from ..harness.workload import RESULT_TOKENS, Workload
 STEPS = {10_000: 4, 100_000: 12, 800_000: 60}
 METHOD = (
     "A step appends a call and its 1,500-token result, then reads the next request's body. Contenders take "
-    "turns on fresh conversations whose history averages the size shown. Files are at WAL and synchronous = FULL. "
-    "The mean includes waiting for background work; the speed-up is by p50, over the peer with tiktoken."
+    "turns on fresh conversations whose history averages the size shown. Files are at WAL and "
+    "synchronous = FULL. The mean includes waiting for background work; the speed-up is by p50, over the "
+    "peer with tiktoken."
 )
 
 

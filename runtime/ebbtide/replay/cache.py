@@ -90,14 +90,14 @@ class MarkerCache:
 
 
 class PrefixCache:
-    """Automatic: serves the longest prefix used in the last five minutes, and writes at no premium."""
+    """Automatic: serves the longest prefix used within `ttl`, and writes at no premium."""
 
     name = "automatic-prefix"
     write_price = 1.0
     minimum = _USUAL_MINIMUM
 
-    def __init__(self) -> None:
-        self._prefixes = _Prefixes()
+    def __init__(self, ttl: float = SHORT_TTL) -> None:
+        self._prefixes, self._ttl = _Prefixes(), ttl
         self._expiries: dict[int, float] = {}
 
     def charge(self, blocks: list[Block], now: float) -> Charge:
@@ -108,7 +108,7 @@ class PrefixCache:
                 read = tokens
         if tokens < self.minimum:
             return Charge(tokens)
-        self._expiries.update(dict.fromkeys(prefixes, now + SHORT_TTL))
+        self._expiries.update(dict.fromkeys(prefixes, now + self._ttl))
         return Charge(tokens, read, tokens - read)
 
 

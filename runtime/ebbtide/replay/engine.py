@@ -23,10 +23,11 @@ from ..providers.catalog import UNKNOWN, find_provider
 from ..providers.prices import find_listing
 from ..tokens.text import load_tokenizer
 from .baseline import Baseline
-from .cache import OUTPUT_PRICE, cache_for
+from .cache import OUTPUT_PRICE, Cache, cache_for
 from .journal import Journal
 from .ledger import Ledger
-from .names import Names, names_used
+from .misses import Misses
+from .names import Names, unseen
 from .prompt import Reader, size
 from .recording import BadRecording, Recording
 from .report import Point, Report, share
@@ -59,13 +60,15 @@ async def replay(
     summary_tokens: int = 0,
     store: str | Path = ":memory:",
     observe: Observer | None = None,
+    cache: Cache | None = None,
 ) -> Report:
     """The provider counts `ratio` times what `tokenizer` does. `summary_tokens` turns a summariser on."""
     policy, window = policy or Policy(), window or recording.window or _listed_window(recording)
     # The cache model is Anthropic's, so a model of no known provider gets the markers that it needs.
     is_unknown = find_provider(None, recording.model, False) is UNKNOWN
     tokenizer, count = await anyio.to_thread.run_sync(load_tokenizer, tokenizer)
-    player = _Player(recording, Reader(recording.format, count, ratio), summary_tokens, observe)
+    cache = cache or cache_for(recording.format, recording.model)
+    player = _Player(recording, Reader(recording.format, count, ratio), cache, summary_tokens, observe)
     async with Runtime(store, tokenizer=tokenizer, clock=lambda: player.now) as runtime:
         chat = await runtime.conversation(
             CONVERSATION,
@@ -109,13 +112,14 @@ async def replay(
         bill=round(ours.bill, 1),
         bill_ratio=round(share(ours.bill, theirs.bill), 4),
         hit_ratio=round(ours.hit_ratio, 4),
-        calls_using_names=player.calls_using_names,
-        blind_calls=ours.blind_calls,
+        calls_using_names=player.misses.shares["names"].of,
+        blind_calls=player.misses.shares["names"].missed,
+        misses=player.misses.shares,
         baseline_compactions=baseline.compactions,
         baseline_peak_tokens=theirs.peak,
         baseline_bill=round(theirs.bill, 1),
         baseline_hit_ratio=round(theirs.hit_ratio, 4),
-        baseline_blind_calls=theirs.blind_calls,
+        baseline_blind_calls=player.baseline_blind_calls,
         assumptions=recording.assumptions,
         compaction_log=journal.compactions,
         timeline=player.timeline,
@@ -133,19 +137,25 @@ def _listed_window(recording: Recording) -> int:
 class _Player:
     """Plays the application, the provider and the summariser."""
 
-    def __init__(self, recording: Recording, reader: Reader, summary_tokens: int, observe: Observer | None):
+    def __init__(
+        self,
+        recording: Recording,
+        reader: Reader,
+        cache: Cache,
+        summary_tokens: int,
+        observe: Observer | None,
+    ):
         self._recording, self._format = recording, FORMATS[recording.format]
         self._summary_tokens, self._observe = summary_tokens, observe
         self.reader = reader
         self.messages = [self._parse(index) for index in range(len(recording.messages))]
         self.head = reader.head(recording.tools, recording.system)
         self.head += reader.head([], list(recording.resources.values()))
-        self.cache = cache_for(recording.format, recording.model)
+        self.cache, self.misses = cache, Misses(self.head)
         self.ours, self.theirs = Ledger(self.cache.write_price), Ledger(self.cache.write_price)
         self.now = recording.times[0]
         self.timeline: list[Point] = []
-        self.transcript_tokens, self.calls_using_names, self.summaries = size(self.head), 0, 0
-        self._earlier = {name for block in self.head for name in block.names}
+        self.transcript_tokens, self.summaries, self.baseline_blind_calls = size(self.head), 0, 0
 
     def _parse(self, index: int) -> Message:
         try:
@@ -176,7 +186,7 @@ class _Player:
                 blocks = self.reader.message(message.wire)
                 baseline.add(message, blocks)
                 self.transcript_tokens += size(blocks)
-                self._earlier.update(*(block.names for block in blocks))
+                self.misses.add(message, blocks)
             start = stop
         if messages[-1].role == "user":  # a request body ends where its reply is due
             await self._request(chat, baseline, len(messages), [])
@@ -203,10 +213,8 @@ class _Player:
         self.theirs.enter(their_charge)
         self.theirs.bill += their_summary
 
-        calls = [needed for names in names_used(reply) if (needed := names & self._earlier)]
-        self.calls_using_names += len(calls)
-        missing = self.ours.judge(calls, [block.names for block in blocks])
-        self.theirs.judge(calls, baseline.shown())
+        missing, theirs = self.misses.judge(blocks, reply), baseline.shown()
+        self.baseline_blind_calls += sum(bool(unseen(needed, theirs)) for needed in self.misses.needs(reply))
 
         self.timeline.append(
             Point(

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from .cache import Charge
-from .names import Names, unseen
 from .report import share
 
 
@@ -14,19 +13,12 @@ class Ledger:
     tokens: int = 0
     read: int = 0
     peak: int = 0
-    blind_calls: int = 0
 
     def enter(self, charge: Charge) -> None:
         self.bill += charge.cost(self.write_price)
         self.tokens += charge.tokens
         self.read += charge.read
         self.peak = max(self.peak, charge.tokens)
-
-    def judge(self, calls: list[Names], shown: list[Names]) -> Names:
-        """Counts the calls that need a name which is not shown, and returns those names."""
-        missing = [names for needed in calls if (names := unseen(needed, shown))]
-        self.blind_calls += len(missing)
-        return frozenset[str]().union(*missing)
 
     @property
     def hit_ratio(self) -> float:

@@ -25,6 +25,7 @@ class Block(Struct, frozen=True, gc=False):
     tokens: int = 0
     names: Names = frozenset()
     ttl: float | None = None  # of its marker
+    text: str = ""
 
 
 class Reader:
@@ -79,14 +80,14 @@ class Reader:
         text = "\n".join(filter(None, (message.reasoning, message.own_text(), *results)))
         tokens, names = self._measure(text)
         if message.calls:
-            names = names_in(message.searchable_text())
+            names = names_in(text := message.searchable_text())
         media = len(message.media) + sum(len(result.media) for result in message.results)
         return Block(
-            self._identify([place, _bare(value)]), tokens + media * _MEDIA_TOKENS, names, _ttl(value)
+            self._identify([place, _bare(value)]), tokens + media * _MEDIA_TOKENS, names, _ttl(value), text
         )
 
     def _block(self, place: str, value: Any, text: str) -> Block:
-        return Block(self._identify([place, _bare(value)]), *self._measure(text), _ttl(value))
+        return Block(self._identify([place, _bare(value)]), *self._measure(text), _ttl(value), text)
 
     def _measure_text(self, text: str) -> tuple[int, Names]:
         return self.tokens(text), names_in(text)

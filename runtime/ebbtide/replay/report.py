@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from .misses import Share
+
 
 class Point(Struct, frozen=True, gc=False):
     """One request. The bills are running totals."""
@@ -46,6 +48,7 @@ class Report(Struct, frozen=True, kw_only=True):
     hit_ratio: float
     calls_using_names: int  # tool calls that use a name from earlier in the conversation
     blind_calls: int
+    misses: dict[str, Share]
     baseline_compactions: int
     baseline_peak_tokens: int
     baseline_bill: float
