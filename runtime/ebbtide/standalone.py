@@ -25,7 +25,8 @@ from ebbtide_actors.compactor.summary.rounds import T, summarise
 from ebbtide_actors.kernel.logs import log
 from ebbtide_actors.messages import CompressionResult
 from ebbtide_actors.model.errors import InvalidMessage, StoreError
-from ebbtide_actors.model.message import Call, Entry, Json, Stamp
+from ebbtide_actors.model.message import Call, Entry, Json, Origin, Stamp
+from ebbtide_actors.model.origin import checked_origin
 from ebbtide_actors.model.policy import Policy
 from ebbtide_actors.model.setup import Setup, SummaryJob
 from ebbtide_actors.model.view import Snapshot, Summary, messages_in
@@ -161,15 +162,15 @@ class ContextManager:
         self._compressed_at: float | None = None
         self._in_reply = False  # in some formats a reply is several messages
 
-    def add_message(self, *messages: Any) -> None:
-        """Adds all of `messages` or none.
+    def add_message(self, *messages: Any, origin: Origin | None = None) -> None:
+        """Adds all of `messages` or none. `origin` is as for `Conversation.append`.
 
         Raises:
             InvalidMessage: One is malformed, or a result answers no call.
             LimitExceeded: One is too large.
         """
         arrivals = [self._wire.admit(message, f"messages[{at}]") for at, message in enumerate(messages)]
-        stamps = [Stamp(self._clock())] * len(arrivals)
+        stamps = [Stamp(self._clock(), origin=checked_origin(origin))] * len(arrivals)
         try:
             entries = changes.append(
                 self._view, "", self._setup, arrivals, stamps, self._calls.values()
@@ -269,7 +270,7 @@ class ContextManager:
 
 class _Desk(Struct):
     manager: ContextManager
-    turn: AbstractAsyncContextManager[object] = nullcontext()
+    slot: AbstractAsyncContextManager[object] = nullcontext()
     most_pieces: int = sys.maxsize
 
     async def read(self) -> Snapshot:

@@ -48,8 +48,10 @@ class Supervisor:
         self.planner = CachePlanner(publish, clock)
         self.budget = BudgetMonitor(publish, self.planner.tell, lambda news: self.compactor.tell(news))
         self.transcript = Transcript(store, workers, memory, publish, self.budget.tell)
-        narrator = Narrator(self.transcript, store, self.leases, workers.bulk, anyio.Semaphore(max_summaries))
-        folder = Folder(self.transcript, workers, clock)
+        narrator = Narrator(
+            self.transcript, store, self.leases, workers.bulk, anyio.Semaphore(max_summaries), clock
+        )
+        folder = Folder(self.transcript, workers, clock, store)
         self.compactor: Compactor = Compactor(folder, narrator, publish)
         # What the callers' side keeps for each conversation. No actor reads it.
         self.renderings = Shelf[str, Rendering](memory)

@@ -52,6 +52,7 @@ PLACES = {
     "aws key": options(C, extra_body={"aws_secret_access_key": SECRET}),
     "aws session": options(C, extra_body={"aws_session_token": SECRET}),
     "nested key": options(C, extra_body={"data_sources": [{"authentication": {"key": SECRET}}]}),
+    "plural": options(C, extra_body={"tokens": {"gh": SECRET}}),
     "password": options(C, extra_body={"proxy": {"password": SECRET}}),
     "gemini header": options(G, http_options={"headers": {"x-ours": SECRET}}),
     "gemini base url": options(G, httpOptions={"baseUrl": f"https://me:{SECRET}@gateway.invalid/v1"}),
@@ -101,6 +102,8 @@ async def test_a_providers_url_is_stored_without_its_credentials(tmp_path):
         options(A, max_tokens=2_000, thinking={"type": "enabled", "budget_tokens": 1_024}),
         hosted(server_url=f"{HOST}:8443/api/v1/mcp", require_approval="never"),
         server(),
+        options(R, metadata={"issue_key": "A-1"}, prompt={"id": "p", "variables": {"page": f"{HOST}/a/1"}}),
+        (R, {"tools": [{"type": "file_search", "filters": {"type": "eq", "key": "tenant", "value": "a"}}]}),
     ],
 )
 async def test_what_is_harmless_is_stored(runtime, format, settings):

@@ -72,9 +72,14 @@ def gauge(snapshot: Snapshot, setup: Setup) -> Gauge:
             dropped = round(added_ratio * (snapshot.spent_reasoning - anchor.spent_reasoning))
     else:
         tokens = overhead + ratio * counted
-    pressure = max(tokens / budget, load.size / max_size, load.media / setup.max_media)
+    others = max(load.size / max_size, load.media / setup.max_media)
+    floor, span = 0, budget
+    if setup.policy.working_tokens:
+        floor = min(budget - 1, round(overhead + ratio * sum(fixed_parts(snapshot, setup).values())))
+        span = min(setup.policy.working_tokens, budget - floor)
     return Gauge(
-        budget, counted, round(tokens), round(tokens) - dropped, ratio, round(overhead), max_size, pressure
+        *(budget, counted, round(tokens), round(tokens) - dropped, ratio, round(overhead), max_size),
+        *(max(tokens / budget, others), floor, span, max((tokens - floor) / span, others)),
     )
 
 
@@ -83,12 +88,12 @@ def level(snapshot: Snapshot, setup: Setup, gauged: Gauge) -> Level:
     if gauged.pressure >= policy.hard_ratio:
         return "hard"
     mark = policy.compact_ratio
-    regrown = snapshot.compacted_to + policy.hysteresis_ratio * gauged.budget
+    regrown = snapshot.compacted_to + policy.hysteresis_ratio * gauged.span
     if snapshot.compacted_to and gauged.tokens < regrown:
         mark += policy.hysteresis_ratio
-    if gauged.pressure >= mark:
+    if gauged.fill >= mark:
         return "compact"
-    return "warning" if gauged.pressure >= policy.warning_ratio else "ok"
+    return "warning" if gauged.fill >= policy.warning_ratio else "ok"
 
 
 def refusal(
@@ -108,7 +113,7 @@ def refusal(
 def result_cap(snapshot: Snapshot, setup: Setup) -> int:
     """The most of our tokens that one result may take."""
     gauged = gauge(snapshot, setup)
-    return int(_RESULT_SHARE * gauged.budget / gauged.ratio)
+    return int(_RESULT_SHARE * gauged.span / gauged.ratio)
 
 
 def too_small(snapshot: Snapshot, setup: Setup, **extra: int) -> WindowTooSmall:

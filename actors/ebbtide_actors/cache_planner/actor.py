@@ -38,7 +38,7 @@ class CachePlanner(Actor[Admitted | Measured | Forget]):
         name, setup, snapshot = request.session.name, request.session.setup, request.snapshot
         gauged, now, last = request.gauged, self._clock(), rules.latest(self._last.get(name), snapshot)
         expired = rules.has_expired(last, now)
-        if expired and not request.refusals and gauged.pressure > setup.policy.target_ratio:
+        if expired and not request.refusals and gauged.fill > setup.policy.target_ratio:
             return CompactFirst("cache-expired")
         cache = rules.plan(snapshot.meter, setup, gauged.expected)
         sent = self._last[name] = Sent(

@@ -191,5 +191,6 @@ def _pressure(news: Threshold) -> Pressure | None:
     except WindowTooSmall:  # no compaction would help; `request` says so
         return None
     lacks_summary = bool(setup.summarizer) and not jobs.is_fresh(snapshot)
-    pressure = Pressure(snapshot.generation, news.level, news.tokens, setup.budget, lacks_summary)
+    span = min(setup.budget, setup.policy.working_tokens or setup.budget)
+    pressure = Pressure(snapshot.generation, news.level, news.tokens, span, lacks_summary)
     return None if news.level == "ok" else pressure

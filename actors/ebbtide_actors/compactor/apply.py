@@ -12,10 +12,11 @@ from ..messages import CompressionResult
 from ..model.events import CompactionApplied, Event, OutputOffloaded, Trigger
 from ..model.setup import Setup
 from ..model.view import Snapshot, Summary, messages_in
-from ..ports import Session
+from ..ports import Session, Store
 from ..transcript.actor import Transcript
 from ..transcript.changes import Change, offloaded
 from ..transcript.commands import Read, Write
+from .checkpoint.upgrade import with_current_digest
 from .planning import plan
 from .planning.plan import Proposal
 from .schedule import LEAST_SAVING
@@ -32,17 +33,20 @@ class Standby(Struct, frozen=True):
         if self.setup.wire is not setup.wire or self.summary != snapshot.summary:
             return False
         compacted = plan.apply(snapshot, setup, self.proposal)
-        return compacted is not None and gauge(compacted, setup).pressure <= setup.policy.target_ratio
+        return compacted is not None and gauge(compacted, setup).fill <= setup.policy.target_ratio
 
 
 class Folder(Struct):
     transcript: Transcript
     workers: Workers
     clock: Callable[[], float]
+    store: Store
 
     async def stand_by(self, snapshot: Snapshot, setup: Setup) -> Standby:
         proposal = await self.workers.background.run(
-            lambda: plan.plan(plan.begin(snapshot, setup, self.clock()))
+            lambda: plan.plan(
+                plan.begin(with_current_digest(snapshot, setup, self.store), setup, self.clock())
+            )
         )
         return Standby(proposal, setup, snapshot.summary)
 
@@ -54,15 +58,19 @@ class Folder(Struct):
         snapshot = (await self.transcript.ask(Read(session))).snapshot
         if not _is_due(snapshot, seen, setup, trigger):
             return CompressionResult()
+
+        def worthwhile(snapshot: Snapshot) -> Proposal | None:
+            return _worthwhile(with_current_digest(snapshot, setup, self.store), setup, now, trigger)
+
         if trigger == "hard-limit" and standby and standby.serves(snapshot, setup):
             planned: Proposal | None = standby.proposal
         else:
-            planned = await self.workers.bulk.run(_worthwhile, snapshot, setup, now, trigger)
+            planned = await self.workers.bulk.run(worthwhile, snapshot)
 
         def decide(snapshot: Snapshot, replan: bool) -> Change | None:
             if not planned or not _is_due(snapshot, seen, setup, trigger):
                 return None
-            proposal = _worthwhile(snapshot, setup, now, trigger) if replan else planned
+            proposal = worthwhile(snapshot) if replan else planned
             if not proposal or not (compacted := plan.apply(snapshot, setup, proposal)):
                 return None
             applied = CompactionApplied(
@@ -107,5 +115,5 @@ def _worthwhile(snapshot: Snapshot, setup: Setup, now: float, trigger: Trigger) 
     )
     if trigger == "hard-limit":  # even a proposal with no edit replaces a forecast that may be wrong
         return proposal if proposal.saved >= 0 else plan.propose(plan.begin(snapshot, setup, now))
-    least = 1 if trigger == "manual" else LEAST_SAVING * gauged.budget / gauged.ratio
+    least = 1 if trigger == "manual" else LEAST_SAVING * gauged.span / gauged.ratio
     return proposal if proposal.saved >= least else None

@@ -33,14 +33,24 @@ class CompactionStarted(Event, frozen=True):
 
 
 class CompactionApplied(Event, frozen=True):
-    """A compaction has changed the view. It took `seconds` to plan."""
+    """A compaction has changed the view.
+
+    Attributes:
+        trigger: "threshold", "hard-limit", "cache-expired" or "manual".
+        applied_strategies: Those that found work.
+        tokens_before: The forecast before it.
+        tokens_after: And after it.
+        messages_removed: How many left the view.
+        rereads: Reads that repeated one folded earlier. Many of them mean that the window is too small.
+        seconds: The time that it took to plan.
+    """
 
     trigger: Trigger
     applied_strategies: tuple[str, ...]
     tokens_before: int
     tokens_after: int
     messages_removed: int
-    rereads: int  # reads that repeated one folded earlier; many of them mean that the window is too small
+    rereads: int
     seconds: float
 
     @property
@@ -65,7 +75,10 @@ class OutputOffloaded(Event, frozen=True):
 
 
 class RequestAssembled(Event, frozen=True):
-    """`request` is returning, after `seconds`. `tokens` is the forecast."""
+    """`request` is returning, after `seconds`, with `messages` messages for `model` at `provider`.
+
+    `tokens` is the forecast, of `budget`. `cache_mode` is the mode of `request.cache`.
+    """
 
     model: str
     provider: str
@@ -77,14 +90,17 @@ class RequestAssembled(Event, frozen=True):
 
 
 class UsageRecorded(Event, frozen=True):
-    """A reply came with usage. `cost` is in dollars, or None where it is unknown."""
+    """A reply came from `model` at `provider` with `usage`, `seconds` after its request.
+
+    `forecast` is the input that was expected. `cost` is in dollars, or None where it is unknown.
+    """
 
     model: str
     provider: str
     usage: Usage
     forecast: int
     cost: float | None
-    seconds: float  # from the request to its reply
+    seconds: float
 
 
 class CacheMissed(Event, frozen=True):

@@ -11,6 +11,7 @@ from msgspec import Struct, structs
 Json = dict[str, Any]
 MediaKind = Literal["image", "pdf", "audio", "video", "text", "file"]
 Role = Literal["system", "user", "assistant"]
+Origin = Literal["person", "application"]
 
 OWN_TEXT = -1  # the slot of a message's own text, beside its results' slots 0, 1, ...
 _HANDLE = re.compile(r"trh_([0-9a-f]{2,8})[0-9a-f]{6}")
@@ -100,6 +101,7 @@ class Stamp(Struct, frozen=True, gc=False):
     sampled: bool = False  # its results are counted from a sample
     paused: bool = False  # the model expects it sent back with nothing after it
     previews: dict[int, Shown] | None = None
+    origin: Origin | None = None  # where the caller said who wrote it
 
 
 class Counts(Struct, frozen=True, gc=False):

@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 
 from msgspec import Struct, structs
 
+_LEAST_WORK = 1_000
 # Matched without regard to case.
 READ_TOOLS = frozenset(
     {
@@ -24,9 +25,9 @@ class Policy(Struct, frozen=True, kw_only=True):
         compact_ratio: The compaction is applied.
         hard_ratio: A request waits for a compaction that needs no model.
         target_ratio: The most that a compaction leaves.
-        recent_tail_ratio: The latest steps, which stay word for word.
+        recent_tail_ratio: The latest steps, which stay word for word. A chat keeps more, up to the target.
         summary_ratio: The checkpoint's cap.
-        evidence_ratio: The evidence's cap.
+        evidence_ratio: The evidence's share. Unless it is 0, it also gets what the checkpoint leaves.
         hysteresis_ratio: Added to `compact_ratio` after a compaction, until the view has grown by that much.
         min_recent_messages: Kept where they fit.
         keep_turns: Older turns may be folded.
@@ -35,6 +36,8 @@ class Policy(Struct, frozen=True, kw_only=True):
         read_tools: Names of tools whose results can be had again.
         cache_ttl: "auto", "5m" or "1h".
         summary_timeout: In seconds, for one call of the summariser.
+        working_tokens: If set, all ratios but `hard_ratio` are shares of this many tokens, counted on top of
+            the system prompt, tools, resources and pins. Where the window has less room, that is used.
 
     Raises:
         ValueError: A value is out of range, or the marks are out of order.
@@ -44,8 +47,8 @@ class Policy(Struct, frozen=True, kw_only=True):
     compact_ratio: float = 0.84
     hard_ratio: float = 0.92
     target_ratio: float = 0.58
-    recent_tail_ratio: float = 0.18
-    summary_ratio: float = 0.08
+    recent_tail_ratio: float = 0.06
+    summary_ratio: float = 0.20
     evidence_ratio: float = 0.12
     hysteresis_ratio: float = 0.08
     min_recent_messages: int = 4
@@ -55,6 +58,7 @@ class Policy(Struct, frozen=True, kw_only=True):
     read_tools: Collection[str] = READ_TOOLS
     cache_ttl: Literal["auto", "5m", "1h"] = "auto"
     summary_timeout: float = 120.0
+    working_tokens: int | None = None
 
     def __post_init__(self) -> None:
         for name, value in structs.asdict(self).items():
@@ -63,6 +67,8 @@ class Policy(Struct, frozen=True, kw_only=True):
         for name in ("target_ratio", "keep_turns", "max_output_size", "summary_timeout"):
             if getattr(self, name) <= 0:
                 raise ValueError(f"Policy.{name} must be positive")
+        if self.working_tokens is not None and self.working_tokens < _LEAST_WORK:
+            raise ValueError(f"Policy.working_tokens must be None, or {_LEAST_WORK:,} or more")
         if not self.warning_ratio <= self.compact_ratio <= self.hard_ratio:
             raise ValueError("Policy needs warning_ratio <= compact_ratio <= hard_ratio")
         if self.target_ratio >= self.compact_ratio:
@@ -77,16 +83,17 @@ class Policy(Struct, frozen=True, kw_only=True):
     def economy(cls, **changes: Any) -> Self:
         """Compacts early, for the bill. `changes` override its fields, as `Policy` checks them."""
         preset: dict[str, Any] = {
-            "warning_ratio": 0.27,
-            "compact_ratio": 0.30,
-            "target_ratio": 0.18,
-            "recent_tail_ratio": 0.04,
-            "summary_ratio": 0.11,
-            "evidence_ratio": 0.0,
+            "working_tokens": 100_000,
+            "warning_ratio": 0.33,
+            "compact_ratio": 0.36,
+            "target_ratio": 0.22,
+            "recent_tail_ratio": 0.02,
+            "summary_ratio": 0.13,
+            "evidence_ratio": 0.03,
         }
         return cls(**preset | changes)
 
     def is_read_tool(self, name: str) -> bool:
-        # MCP clients put the server's name in front: mcp__files__read_file.
         """Whether the tool `name` is one of `read_tools`."""
+        # MCP clients put the server's name in front: mcp__files__read_file.
         return name.lower().rpartition("__")[2] in self.read_tools or name.lower() in self.read_tools

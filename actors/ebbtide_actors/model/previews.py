@@ -19,7 +19,9 @@ def pointer_for(setup: Setup) -> Pointer:
 
 def may_need_preview(size: int, setup: Setup) -> bool:
     """False where bytes alone prove a message small, so that it need not be counted before it is written."""
-    return size > min(setup.policy.max_output_size, setup.budget // 8)
+    return size > min(
+        setup.policy.max_output_size, min(setup.budget, setup.policy.working_tokens or setup.budget) // 8
+    )
 
 
 def is_large(entry: Entry, slot: int, cap: int, setup: Setup) -> bool:

@@ -92,6 +92,9 @@ class Gauge(Struct, frozen=True, gc=False):
     overhead: int  # what the provider adds whatever the view holds
     max_size: int
     pressure: float  # the largest share taken of any limit
+    floor: int  # the policy's ratios, but for the hard one, are shares of `span` on top of this
+    span: int
+    fill: float  # the pressure on that scale
 
 
 class Overflow(Struct, frozen=True):

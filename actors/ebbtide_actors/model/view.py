@@ -11,7 +11,7 @@ from typing import Any, Literal
 from msgspec import Struct, structs
 
 from .message import Call, Entry, Result, Shown
-from .tags import OWN_OPENINGS
+from .origin import voices
 from .usage import Meter
 
 # "late" is a result whose call is no longer open. The last three are text of ours.
@@ -90,15 +90,11 @@ class Step(Struct, frozen=True, gc=False):
         return [(position, call) for position, call in enumerate(self.calls) if position not in answered]
 
     @property
-    def is_users(self) -> bool:
-        """Whether it holds words of the user's."""
-        text = self.entries[0].message.text if self.kind == "user" else ""
-        return bool(text) and not text.isspace() and not text.startswith(OWN_OPENINGS)
-
-    @property
     def is_request(self) -> bool:
-        """Words that came with tool results add to the request under way; harnesses put reminders there."""
-        return self.is_users and not self.entries[0].message.results
+        """Whether a person asks here. Words that come with tool results add to the request under way."""
+        if self.kind != "user" or self.entries[0].message.results:
+            return False
+        return bool(voices(self.entries[0], follows_result=True).person)
 
     @property
     def is_lasting(self) -> bool:
@@ -157,6 +153,14 @@ class Summary(Struct, frozen=True):
     text: str
 
 
+class Attempts(Struct, frozen=True):
+    """The calls of a summariser since the last summary that was stored."""
+
+    count: int
+    at: float  # of the latest, as is the next
+    runtime: str
+
+
 class Limit(Struct, frozen=True):
     """What an overflow taught about one model."""
 
@@ -188,6 +192,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     narrated: int = 0  # and its summary up to here
     summary: Summary | None = None  # the latest, shown or not
     superseded: tuple[Summary, ...] = ()  # the ones before it, for a rewind to fall back on
+    attempts: Attempts | None = None
     compactions: int = 0
     compacted_to: int = 0
     limit: Limit | None = None

@@ -8,10 +8,10 @@ import msgspec
 from ..model.message import Call, Entry, Shown, Stamp
 from ..model.setup import Wire
 from ..model.usage import Anchor, Calibration, Meter, Sent, Usage
-from ..model.view import Answer, Limit, Snapshot, Step, Summary, total_load
+from ..model.view import Answer, Attempts, Limit, Snapshot, Step, Summary, total_load
 from ..ports import Row
 from . import stored
-from .edits import CloseCalls, Defer, Edit, Limited, Metered, Note, Summarised
+from .edits import Attempted, CloseCalls, Defer, Edit, Limited, Metered, Note, Summarised
 from .stored import pin, unpin
 
 _encode = msgspec.json.Encoder().encode
@@ -23,7 +23,9 @@ _decode_base = msgspec.json.Decoder(stored.Base).decode
 def to_row(entry: Entry) -> Row:
     s = entry.stamp
     previews = {slot: _pair(shown) for slot, shown in s.previews.items()} if s.previews else None
-    stamp = stored.Stamp(s.at, s.after, s.ticket, s.output, s.stale, s.sampled, s.paused, previews)
+    stamp = stored.Stamp(
+        s.at, s.after, s.ticket, s.output, s.stale, s.sampled, s.paused, previews, None, s.origin
+    )
     return Row(entry.index, entry.revision, _encode(stamp), entry.message.wire, entry.size)
 
 
@@ -38,6 +40,7 @@ def to_entry(row: Row, wire: Wire) -> Entry:
         sampled=s.sampled,
         paused=s.paused,
         previews={slot: _shown(pair) for slot, pair in s.previews.items()} if s.previews else None,
+        origin=s.origin,
     )
     return Entry(row.index, row.revision, stamp, wire.parse(row.message), row.size)
 
@@ -63,6 +66,7 @@ def encode_base(snapshot: Snapshot, tokenizer: str) -> bytes:
         superseded=[pin(stored.Summary, summary) for summary in snapshot.superseded],
         limit=snapshot.limit and pin(stored.Limit, snapshot.limit),
         meter=_pin_meter(snapshot.meter),
+        attempts=snapshot.attempts and pin(stored.Attempts, snapshot.attempts),
     )
     return zlib.compress(_encode(stored.Base(tokenizer, counts, pinned)), 1)
 
@@ -86,6 +90,7 @@ def to_snapshot(pinned: stored.Snapshot, key: int, entries: Mapping[int, Entry])
         superseded=tuple(unpin(Summary, summary) for summary in pinned.superseded),
         limit=pinned.limit and unpin(Limit, pinned.limit),
         meter=_unpin_meter(pinned.meter),
+        attempts=pinned.attempts and unpin(Attempts, pinned.attempts),
     )
 
 
@@ -165,6 +170,8 @@ def _pin_edit(edit: Edit) -> stored.Edit:
             return stored.Edit("Metered", meter=_pin_meter(meter))
         case Summarised(summary):
             return stored.Edit("Summarised", summary=pin(stored.Summary, summary))
+        case Attempted(attempts):
+            return stored.Edit("Attempted", attempts=pin(stored.Attempts, attempts))
         case Limited(limit):
             return stored.Edit("Limited", limit=pin(stored.Limit, limit))
 
@@ -178,4 +185,6 @@ def _unpin_edit(edit: stored.Edit) -> Edit:
         return Metered(_unpin_meter(edit.meter))
     if edit.summary:
         return Summarised(unpin(Summary, edit.summary))
+    if edit.attempts:
+        return Attempted(unpin(Attempts, edit.attempts))
     return Limited(unpin(Limit, edit.limit)) if edit.limit else CloseCalls()

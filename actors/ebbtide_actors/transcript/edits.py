@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 from ..kernel.threads import paced
 from ..model.message import Call, Entry, Result, Shown
 from ..model.usage import Meter
-from ..model.view import Answer, Limit, Snapshot, Step, Summary
+from ..model.view import Answer, Attempts, Limit, Snapshot, Step, Summary
 
 INTERRUPTED = Shown("[This call was interrupted. Its outcome is unknown; check before repeating it.]", 20)
 NOT_RUN_YET = Shown("[This call has not run yet. Its result will follow in a later message.]", 20)
@@ -33,11 +33,15 @@ class Summarised(Struct, frozen=True):
     summary: Summary
 
 
+class Attempted(Struct, frozen=True):
+    attempts: Attempts
+
+
 class Limited(Struct, frozen=True):
     limit: Limit
 
 
-Edit = CloseCalls | Note | Defer | Metered | Summarised | Limited
+Edit = CloseCalls | Note | Defer | Metered | Summarised | Attempted | Limited
 
 
 def advance(snapshot: Snapshot, revision: int, entries: Sequence[Entry], edits: Sequence[Edit]) -> Snapshot:
@@ -113,7 +117,11 @@ class Builder:
                 self._snapshot = structs.replace(self._snapshot, meter=meter)
             case Summarised(summary):
                 earlier = tuple(filter(None, (*self._snapshot.superseded, self._snapshot.summary)))
-                self._snapshot = structs.replace(self._snapshot, summary=summary, superseded=earlier[-2:])
+                self._snapshot = structs.replace(
+                    self._snapshot, summary=summary, superseded=earlier[-2:], attempts=None
+                )
+            case Attempted(attempts):
+                self._snapshot = structs.replace(self._snapshot, attempts=attempts)
             case Limited(limit):
                 self._snapshot = structs.replace(self._snapshot, limit=limit)
 

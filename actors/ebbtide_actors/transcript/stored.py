@@ -39,7 +39,7 @@ class Stamp(Struct, omit_defaults=True, gc=False):
     paused: bool = False
     previews: dict[int, Shown] | None = None
     format: str | None = None  # where it is not the one that the conversation was created in
-    origin: str | None = None  # where the caller said who wrote the message
+    origin: Literal["person", "application"] | None = None  # where the caller said who wrote the message
     metadata: dict[str, str] | None = None
 
 
@@ -66,6 +66,12 @@ class Summary(Struct):
     upto: int
     generation: int
     text: str
+
+
+class Attempts(Struct):
+    count: int
+    at: float
+    runtime: str
 
 
 class Limit(Struct):
@@ -146,6 +152,7 @@ class Snapshot(Struct, rename={"fingerprints": "frame"}):
     compacted_to: int
     limit: Limit | None
     meter: Meter
+    attempts: Attempts | None = None
 
 
 class Base(Struct):
@@ -157,9 +164,10 @@ class Base(Struct):
 class Edit(Struct, omit_defaults=True, forbid_unknown_fields=True):
     """Each type but the first has one of the other fields."""
 
-    type: Literal["CloseCalls", "Note", "Defer", "Metered", "Summarised", "Limited"]
+    type: Literal["CloseCalls", "Note", "Defer", "Metered", "Summarised", "Attempted", "Limited"]
     shown: Shown | None = None
     call: Call | None = None
     meter: Meter | None = None
     summary: Summary | None = None
     limit: Limit | None = None
+    attempts: Attempts | None = None

@@ -19,7 +19,8 @@ from .records import Loaded, count_entries
 # The next state; an earlier write's indices, for a repeated append key; or None if another worker came first.
 Result = Loaded | range | Exception | None
 
-_REBASE_AFTER = 16  # writes, or an eighth of the view's steps if that is more
+_REBASE_AFTER = 16  # writes, or more where the base is large
+_DIGEST_BYTES = 2_000  # that put it off by one more write
 _COUNT_INLINE, _COUNT_INLINE_ALONE, _COUNT_APART = 400, 3_000, 200_000  # characters
 _MANY_ENTRIES = 100
 
@@ -34,7 +35,8 @@ class Writer:
     def write(self, loaded: Loaded, change: Change, setup: Setup, done: Callable[[Result], None]) -> None:
         snapshot, head, revision = loaded.snapshot, loaded.head, loaded.head.revision + 1
         base = rewrite = change.rewrite and structs.replace(change.rewrite, revision=revision)
-        overdue = revision - head.base_revision > max(_REBASE_AFTER, len(snapshot.steps) // 8)
+        bulk = len(snapshot.steps) // 8 + len(snapshot.digest) // _DIGEST_BYTES
+        overdue = revision - head.base_revision > max(_REBASE_AFTER, bulk)
         if not base and (revision == 1 or overdue):
             base = snapshot  # not the next one, whose messages are still being counted
         commit = Commit(

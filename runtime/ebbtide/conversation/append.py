@@ -7,7 +7,7 @@ from msgspec import structs
 
 from ebbtide_actors.kernel.threads import paced
 from ebbtide_actors.model.errors import InvalidMessage
-from ebbtide_actors.model.message import Call, Result, Stamp
+from ebbtide_actors.model.message import Call, Origin, Result, Stamp
 from ebbtide_actors.model.previews import may_need_preview
 from ebbtide_actors.model.reasoning import is_stale
 from ebbtide_actors.model.setup import Setup
@@ -66,6 +66,7 @@ async def append(
     key: str | None = None,
     wanted: Callable[[Snapshot], bool] | None = None,
     first: int = 0,
+    origin: Origin | None = None,
 ) -> Written:
     setup, now, size = session.setup, session.supervisor.clock(), sum(arrival.size for arrival in arrivals)
     rendering = session.supervisor.renderings.get(session.name)
@@ -76,7 +77,9 @@ async def append(
             return None
         # A reply that comes this way answers the latest request, for all that is known.
         stale = is_stale(snapshot, setup, max(snapshot.replied, requested))
-        stamps = [Stamp(now, stale=stale, sampled=_is_slight(size, snapshot, setup))] * len(arrivals)
+        stamps = [Stamp(now, stale=stale, sampled=_is_slight(size, snapshot, setup), origin=origin)] * len(
+            arrivals
+        )
         change = changes.append(snapshot, session.name, setup, arrivals, stamps, folded_calls)
         return structs.replace(change, append_key=key) if key else change
 

@@ -11,7 +11,8 @@ from ebbtide_actors.compactor.checkpoint import digest, evidence
 from ebbtide_actors.compactor.checkpoint.evidence import Evidence
 from ebbtide_actors.messages import Compact, CompressionResult
 from ebbtide_actors.model.errors import InvalidMessage
-from ebbtide_actors.model.message import Json, Shown
+from ebbtide_actors.model.message import Json, Origin, Shown
+from ebbtide_actors.model.origin import checked_origin
 from ebbtide_actors.model.view import FRAMING, pin_text
 from ebbtide_actors.transcript import changes
 from ebbtide_actors.transcript.commands import Fork
@@ -56,22 +57,28 @@ class Conversation:
         setup = self._unchecked.setup
         return f"Conversation({self.id!r}, format={setup.format!r}, model={setup.model!r})"
 
-    async def append(self, *messages: Any, key: str | None = None) -> list[int]:
+    async def append(self, *messages: Any, key: str | None = None, origin: Origin | None = None) -> list[int]:
         """Stores all of the messages or none, and returns their indices.
 
         Args:
             messages: Dicts or SDK objects, in the conversation's format.
             key: Makes a retry safe: with a key that was used before, nothing is stored and the earlier
                 indices are returned.
+            origin: Who wrote the text under the user role: "person" or "application". A compaction keeps a
+                person's words first. Without it, that is inferred.
 
         Raises:
-            InvalidMessage: A message is malformed, or a result answers no call.
+            InvalidMessage: A message is malformed, a result answers no call, or `origin` is neither.
             LimitExceeded: A message or the key is too large.
 
         If cancelled, the messages may have been stored; a retry with the same `key` tells.
         """
         session, key = self._session, None if key is None else checked_id(key, "key")
-        return list((await append(session, await admit(session, messages), key)).indices)
+        return list(
+            (
+                await append(session, await admit(session, messages), key, origin=checked_origin(origin))
+            ).indices
+        )
 
     async def tool_result(self, call_id: str, content: Any, *, is_error: bool = False) -> int:
         """Appends the result of one call, and returns its index.
@@ -128,7 +135,7 @@ class Conversation:
 
         Raises:
             WindowTooSmall: Something that compaction may not touch does not fit.
-            InvalidMessage: The conversation is empty, or an argument is malformed.
+            InvalidMessage: There is nothing to send, not even a system prompt, or an argument is malformed.
 
         If cancelled, `context` may have been added, open calls closed, and a compaction applied.
         """

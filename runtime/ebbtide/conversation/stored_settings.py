@@ -40,6 +40,16 @@ class _StoredPolicy(Struct):
     read_tools: list[str]
     cache_ttl: str
     summary_timeout: float
+    working_tokens: int | msgspec.UnsetType | None = msgspec.UNSET  # unset in store format 1
+
+
+_SIZES = tuple(
+    f"{name}_ratio" for name in ("warning", "compact", "target", "recent_tail", "summary", "evidence")
+)
+_PRESETS_OF_FORMAT_1: dict[tuple[float, ...], Policy] = {
+    (0.72, 0.84, 0.58, 0.18, 0.08, 0.12): Policy(),
+    (0.27, 0.30, 0.18, 0.04, 0.11, 0.0): Policy.economy(),
+}
 
 
 class _StoredSettings(Struct):
@@ -68,4 +78,15 @@ def encode_settings(settings: Settings) -> bytes:
 
 def decode_settings(document: bytes) -> Settings:
     stored = msgspec.json.decode(document, type=_StoredSettings)
-    return unpin(Settings, stored, policy=unpin(Policy, stored.policy))
+    return unpin(Settings, stored, policy=_policy(stored.policy))
+
+
+def _policy(stored: _StoredPolicy) -> Policy:
+    """A preset of store format 1 stands for today's preset. Ratios that the user chose stay."""
+    if stored.working_tokens is not msgspec.UNSET:
+        return unpin(Policy, stored)
+    preset = _PRESETS_OF_FORMAT_1.get(tuple(getattr(stored, name) for name in _SIZES))
+    sizes = {name: getattr(preset, name) for name in _SIZES} if preset else {}
+    if sizes and sizes["compact_ratio"] > stored.hard_ratio:
+        preset, sizes = None, {}
+    return unpin(Policy, stored, **sizes, working_tokens=preset.working_tokens if preset else None)

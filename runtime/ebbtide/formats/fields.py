@@ -129,7 +129,8 @@ class Content:
 
 
 def _says_error(text: str) -> bool:
-    return text[:5].lower() == "error"
+    """Formats without a flag carry it as this prefix."""
+    return text.startswith("Error:")
 
 
 def _thinned(value: Any) -> Any:

@@ -28,7 +28,8 @@ def mirror_of(message: AnyMessage) -> Json:
         blocks = message.content_blocks
     parts = [_part(block) for block in blocks if _kind(block) not in (*_REASONING_BLOCKS, *_CALL_BLOCKS)]
     if isinstance(message, ToolMessage):
-        return _mirror.result(message.tool_call_id, parts)
+        is_unsaid = message.status == "error" and not message.text.startswith(_mirror.FAILED)
+        return _mirror.result(message.tool_call_id, [_mirror.text(_mirror.FAILED)] * is_unsaid + parts)
     if not isinstance(message, AIMessage):
         return _mirror.said("system" if isinstance(message, SystemMessage) else "user", parts)
     calls = [

@@ -10,10 +10,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import ebbtide
+from ebbtide_actors.model.origin import NOT_A_PERSON
 
 from ._bridge import Attempt, Json
 
 FORMAT = "openai-chat"
+# What a framework says of a result in a field, a mirror has to say in its text.
+DENIED, FAILED = "The call was denied.", "Error:"
 _TAG = "annotations"  # the one field that is neither counted, searched nor quoted in a checkpoint
 
 
@@ -44,6 +47,11 @@ def said(role: str, parts: Sequence[Json]) -> Json:
     if all(part["type"] == "text" for part in parts):
         return {"role": role, "content": "\n".join(part["text"] for part in parts)}
     return {"role": role, "content": list(parts)}
+
+
+def injected(parts: Sequence[Json]) -> Json:
+    """What the framework or a tool says under the user role."""
+    return said("user", [text(NOT_A_PERSON), *parts])
 
 
 def result(call_id: str, parts: Sequence[Json]) -> Json:

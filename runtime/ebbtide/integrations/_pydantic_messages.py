@@ -25,7 +25,8 @@ class History:
             if isinstance(message, m.ModelResponse):
                 found: Sequence[Json | None] = [mirror_of_reply(message)]
             else:
-                found = [_mirror_of_part(part) for part in message.parts]
+                by_tools = index > 0 and _only_answers(message, messages[index - 1])
+                found = [_mirror_of_part(part, by_tools) for part in message.parts]
             for slot, mirror in enumerate(found):
                 (self._sources if mirror else self._state).append((index, slot))
                 if mirror:
@@ -96,21 +97,30 @@ def usage_of(response: m.ModelResponse) -> ebbtide.Usage:
     )
 
 
-def _mirror_of_part(part: m.ModelRequestPart) -> Json | None:
+def _only_answers(request: m.ModelRequest, before: m.ModelMessage) -> bool:
+    """Whether a prompt in it is a tool's extra content. A person's prompt starts another run."""
+    has_returns = any(isinstance(part, m.ToolReturnPart) for part in request.parts)
+    return has_returns and request.run_id is not None and request.run_id == before.run_id
+
+
+def _mirror_of_part(part: m.ModelRequestPart, by_tools: bool) -> Json | None:
     if isinstance(part, m.ToolReturnPart):
         content = part.content_items(mode="str") if part.files else part.model_response_str()
-        return _mirror.result(part.tool_call_id, _content(content))
+        denied = [_mirror.text(_mirror.DENIED)] if part.outcome == "denied" else []
+        return _mirror.result(part.tool_call_id, denied + _content(content))
     if isinstance(part, m.SystemPromptPart):
         return _mirror.said("system", _content(part.content))
-    if isinstance(part, m.UserPromptPart | m.RetryFeedbackPart):
+    if isinstance(part, m.UserPromptPart) and not by_tools:
         return _mirror.said("user", _content(part.content))
+    if isinstance(part, m.UserPromptPart | m.RetryFeedbackPart):
+        return _mirror.injected(_content(part.content))
     if isinstance(part, m.CapabilityPart):
-        return _mirror.said("user", _content(part.model_content()))
+        return _mirror.injected(_content(part.model_content()))
     if isinstance(part, m.SpeechPart):
         return _mirror.said("user", _content(part.transcript))
     if part.part_kind == "retry-prompt":
         parts = _content(part.model_response())
-        return _mirror.result(part.tool_call_id, parts) if part.tool_name else _mirror.said("user", parts)
+        return _mirror.result(part.tool_call_id, parts) if part.tool_name else _mirror.injected(parts)
     return None
 
 

@@ -34,6 +34,14 @@ class EbbtideMiddleware(AgentMiddleware[_State, Any, Any]):
     The conversation is the run's `thread_id`, or what `conversation_id` returns. A run with neither gets
     a conversation of its own, deleted when it finishes. So does an agent nested in another graph, which
     shares that graph's thread but not its messages.
+
+    Args:
+        runtime: An open runtime.
+        conversation_id: Gives the id for a run, or None.
+        settings: As for `Runtime.conversation`.
+
+    ebbtide's errors, such as `StoreError` and `WindowTooSmall`, end the run. A cancelled run loses nothing:
+    the next one starts from the framework's own messages.
     """
 
     state_schema = _State

@@ -52,7 +52,17 @@ def with_ebbtide(
 ) -> Agent[Context]:
     """A copy of `agent` for one conversation, whose model calls stay inside the window.
 
-    The run's items and its session stay whole. `model_provider` resolves a model that is given by name.
+    The run's items and its session stay whole.
+
+    Args:
+        agent: Left as it is.
+        runtime: An open runtime.
+        conversation_id: The conversation that follows the run's items.
+        model_provider: Resolves a model that is given by name.
+        settings: As for `Runtime.conversation`.
+
+    ebbtide's errors, such as `StoreError` and `WindowTooSmall`, end the run. A cancelled run loses nothing:
+    the next one starts from the framework's own messages.
     """
     model = agent.model
     if not isinstance(model, Model):

@@ -26,6 +26,13 @@ class EbbtideCapability(AbstractCapability[Any]):
     """Keeps each model request inside the window, and leaves the run's messages whole.
 
     The conversation is the run's `conversation_id`, which Pydantic AI carries along in the message history.
+
+    Args:
+        runtime: An open runtime.
+        settings: As for `Runtime.conversation`.
+
+    ebbtide's errors, such as `StoreError` and `WindowTooSmall`, end the run. A cancelled run loses nothing:
+    the next one starts from the framework's own messages.
     """
 
     def __init__(self, runtime: ebbtide.Runtime, **settings: Unpack[Settings]) -> None:

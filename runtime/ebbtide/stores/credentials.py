@@ -13,15 +13,28 @@ _HARMLESS_FIELD = re.compile(
     r"anthropic_(?:beta|version)|openai_beta|api_version|accept|content_type|user_agent|x_title"
 )
 _SECRET = re.compile(
-    r"(?:^|_)(?:auth|authori[sz]ation|authentication|oauth|secrets?|password|passwd|passphrase|credentials?"
-    r"|cookie|bearer|jwt|apikey|api_keys|key|token|connection_string|dsn)(?:_|$)"
+    r"(?:^|_)(?:auth|authori[sz]ation|authentication|oauth|secrets?|passwords?|passwd|passphrase|credentials?"
+    r"|cookie|bearer|jwt|apikey|keys?|token|connection_string|dsn)(?:_|$)|^(?:(?:api|access)_)?tokens$"
 )
-_NO_SECRET = re.compile(r"prompt_cache_key|(?:bos|eos|pad|stop)_token.*")
+_NO_SECRET = re.compile(
+    r"prompt_cache_key|(?:bos|eos|pad|stop)_token.*|(?:issue|project|sort|partition|primary)_keys?"
+)
 _URL = re.compile(r"[a-zA-Z][\w+.-]*://\S+")
 _HARMLESS_PATH = re.compile(
     r"(?:/(?:mcp|sse|api|http|stream|openai|anthropic|v\d{1,2}(?:(?:alpha|beta)\d?)?))*/?"
 )
-_SHOWN_TO_THE_MODEL = ("description", "input_examples", "$schema", "$id", "$ref", "$defs", "definitions")
+# These go to the model, or choose what it is shown, so a change would change the conversation.
+_CONTENT = (
+    "variables",
+    "filters",
+    "description",
+    "input_examples",
+    "$schema",
+    "$id",
+    "$ref",
+    "$defs",
+    "definitions",
+)
 
 
 def without_credentials(value: Any) -> Any:
@@ -34,7 +47,7 @@ def without_credentials(value: Any) -> Any:
     kept = {}
     for key, item in value.items():
         name = _snake(key)
-        if key in _SHOWN_TO_THE_MODEL or not isinstance(item, str | list | dict):
+        if key in _CONTENT or not isinstance(item, str | list | dict):
             kept[key] = item
         elif _CARRIER.fullmatch(name):
             if isinstance(item, dict) and (fields := _harmless_fields(item)):

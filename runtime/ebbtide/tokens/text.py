@@ -27,6 +27,7 @@ _PROBES = (
     "Twice a day the sea withdraws from the estuary, leaving its mudflats to the oystercatchers. " * 11,
     'def parse_row(rowId):\n\t    return {"id": 20481024, "path": "src/a_b.py"}  # 0x9fe3\n' * 7,
     "潮水每天退去两次。Приливы и отливы. المد والجزر. Gezeitenströmung 🌊" * 5,
+    "<|im_start|>user\n<image><img>[INST] <s></s><|im_end|>\n\n",
 )
 
 # Tokens per byte, fitted to stay at or above o200k on prose, code, base64 and Chinese.

@@ -1,14 +1,14 @@
-"""Evidence: quotable snippets of what the agent read."""
+"""What `Conversation.evidence` lists: snippets of the latest reads, word for word as they were read."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import msgspec
 from msgspec import Struct
 
 from ...model.message import Call
 from ...model.policy import Policy
-from ...model.tags import EVIDENCE_HEADING, clip, quote, wrap
+from ...model.tags import clip
 from ...model.view import Step
 from .names import entry_names, words_in
 
@@ -67,21 +67,3 @@ def _snippets(text: str, used: set[str]) -> tuple[str, ...]:
         start = end
     pieces.sort(key=lambda piece: -len(used.intersection(words_in(piece))))
     return tuple(filter(str.strip, pieces))[:SNIPPETS]
-
-
-def ranked_snippets(evidence: Sequence[Evidence]) -> list[tuple[Evidence, str]]:
-    """Every entry's best snippet, then the second best, and so on. Each is paid for in every request."""
-    ranked = [(e, e.snippets[rank]) for rank in range(SNIPPETS) for e in evidence if rank < len(e.snippets)]
-    return ranked[:ENTRIES]
-
-
-def render(chosen: Iterable[tuple[Evidence, str]]) -> str:
-    quotes = [
-        quote("snippet", snippet, source=item.source, **({"handle": item.handle} if item.handle else {}))
-        for item, snippet in sorted(chosen, key=lambda pair: pair[0].index)
-    ]
-    return "\n".join(quotes)
-
-
-def tagged(*parts: str) -> str:
-    return wrap("evidence", "\n".join(filter(None, (EVIDENCE_HEADING, *parts))))

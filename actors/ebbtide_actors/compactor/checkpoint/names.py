@@ -11,9 +11,7 @@ from ...model.view import Step
 
 _WORD = frozenset((string.ascii_letters + string.digits + "_.-").encode())
 _SPLIT = bytes(byte if byte in _WORD else 32 for byte in range(256))
-_PATH = re.compile(
-    r"(?<![\w./:-])(?:~|\.{1,2})?/?(?:[\w.@-]{1,80}/){1,20}[\w.@-]{1,80}\.\w{1,8}(?![\w/])", re.ASCII
-)
+_FILE = re.compile(r"(?<![\w./:@-])(?:[A-Z]:|~)?[\w./@+-]{0,240}\w\.[A-Za-z]\w{0,7}(?![\w/(-])", re.ASCII)
 _KNOWN = WeakKeyDictionary[Entry, tuple[str, str]]()  # beside the entries, which threads only read
 _SLICE = 32_000
 _MOST = 400_000  # characters read of one text; search finds the rest
@@ -39,8 +37,9 @@ def names_in(text: str) -> list[str]:
     return list(found)
 
 
-def paths_in(text: str) -> list[str]:
-    return _PATH.findall(text[:2_000])
+def files_in(text: str) -> tuple[str, ...]:
+    found = _FILE.findall(text[:2_000].replace("\\", "/"))
+    return tuple(dict.fromkeys(file.removeprefix("./") for file in found))[:12]
 
 
 def entry_names(entry: Entry) -> tuple[list[str], list[str]]:

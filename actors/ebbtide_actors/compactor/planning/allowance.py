@@ -40,23 +40,32 @@ def measure(snapshot: Snapshot, setup: Setup) -> Room:
     whole = gauged.budget / gauged.ratio
     fixed = sum(fixed_parts(snapshot, setup).values()) + gauged.overhead / gauged.ratio
     hard = max(0.0, policy.hard_ratio * whole - fixed - 8)
-    target = max(policy.target_ratio * whole - fixed, min(policy.target_ratio * whole / 4, 0.6 * hard))
-    unread = max(
-        target, min(Policy().target_ratio, policy.compact_ratio - policy.hysteresis_ratio) * whole - fixed
-    )
+    span, inside = gauged.span / gauged.ratio, fixed - gauged.floor / gauged.ratio
+    target = max(policy.target_ratio * span - inside, min(policy.target_ratio * span / 4, 0.6 * hard))
+    mark = min(Policy().target_ratio, policy.compact_ratio - policy.hysteresis_ratio)
     wanted = policy.recent_tail_ratio + policy.summary_ratio + policy.evidence_ratio
-    scale = min(whole, target / max(wanted, 1e-9))
+    scale = min(span, target / max(wanted, 1e-9))
+    least = min(_SMALLEST_CHECKPOINT, policy.summary_ratio * whole, hard / 2)
+    tail, checkpoint = policy.recent_tail_ratio * scale, max(policy.summary_ratio * scale, least)
+    # Tool output can be had again, and talk cannot: the less of the first, the more of the target is tail.
+    tail += max(0.0, 1 - 2 * _tool_share(snapshot.steps)) * max(0.0, target - checkpoint - tail)
     return Room(
         whole,
         hard,
         target,
-        unread,
-        policy.recent_tail_ratio * scale,
-        max(policy.summary_ratio * scale, min(_SMALLEST_CHECKPOINT, policy.summary_ratio * whole, hard / 2)),
+        max(target, mark * span - inside),
+        tail,
+        checkpoint,
         policy.evidence_ratio * scale,
         whole / gauged.max_size,
         whole / setup.max_media,
     )
+
+
+def _tool_share(steps: Sequence[Step]) -> float:
+    said = [step for step in steps if step.kind in ("user", "reply", "late") and not step.digested]
+    talk = (step for step in said if step.is_request or not (step.kind == "user" or step.answers))
+    return 1 - sum(step.load.tokens for step in talk) / max(1, sum(step.load.tokens for step in said))
 
 
 def legal_cut(steps: Sequence[Step], cut: int) -> int:

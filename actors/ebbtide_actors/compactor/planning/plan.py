@@ -3,27 +3,23 @@
 from collections.abc import Sequence
 from typing import Any
 
-import msgspec
 from msgspec import Struct, structs
 
 from ...budget.rules import gauge
 from ...model import previews
-from ...model.message import OWN_TEXT, Entry, Shown
+from ...model.message import OWN_TEXT, Entry
 from ...model.reasoning import edited
 from ...model.setup import Setup
 from ...model.tags import escape
 from ...model.view import Snapshot, Step, opening_length
-from ..checkpoint import evidence
+from ..checkpoint import history
 from ..checkpoint import writer as checkpoint
-from ..checkpoint.digest import Digest, Quote, absorb, drop_handles
-from ..checkpoint.names import entry_names, names_in
+from ..checkpoint.absorb import absorb
+from ..checkpoint.digest import Digest, Quote, decode, encode
+from ..checkpoint.retention import current_request
 from .allowance import legal_cut, measure, tail_cut
 from .shrink_tail import squeeze
 from .strategies import STRATEGIES, Draft, Strategy
-
-_EVIDENCE_TAGS = 30  # tokens
-_SNIPPETS_SHARE = 0.4
-_INDEX_TOKENS = 10_000
 
 
 class Proposal(Struct, frozen=True, kw_only=True):
@@ -60,7 +56,7 @@ def begin(snapshot: Snapshot, setup: Setup, now: float, *, manual: bool = False)
         room=room,
         now=now,
         pointer=previews.pointer_for(setup),
-        hint=checkpoint.RECALL_HINT if setup.can_recall else checkpoint.NO_RECALL_HINT,
+        hint=history.RECALL_HINT if setup.can_recall else history.NO_RECALL_HINT,
         steps=snapshot.steps,
         tail=tail_cut(snapshot.steps, room, setup.policy),
         summary=snapshot.summary,
@@ -101,9 +97,9 @@ def propose(draft: Draft) -> Proposal:
         cut += 1
     draft = structs.replace(draft, cut=cut)
     opening, tail = opening_length(snapshot.steps), draft.steps[cut:]
-    digest = absorb(snapshot.digest, snapshot.steps[opening:cut], draft.setup.policy) if cut else None
-    if digest and not draft.shows_handles:
-        drop_handles(digest)
+    digest = decode(snapshot.digest) if cut else None
+    if digest:
+        absorb(digest, snapshot.steps[opening:cut], draft.setup.policy, snapshot.steps[cut:])
     head = _head(draft, digest) if digest else ()
     pairs = [(old, new) for old, new in zip(snapshot.steps[cut:], tail, strict=True) if old is not new]
     cost = room.total((*head, *tail)[opening:])
@@ -113,7 +109,7 @@ def propose(draft: Draft) -> Proposal:
         edge=snapshot.steps[cut - 1].mark if cut else (),
         head=head,
         revised={old.mark: new for old, new in pairs},
-        digest=msgspec.json.encode(digest) if digest else snapshot.digest,
+        digest=encode(digest) if digest else snapshot.digest,
         folded=digest.upto if digest else snapshot.folded,
         narrated=draft.summary.upto if digest and draft.summary else snapshot.narrated,
         applied=draft.applied,
@@ -141,9 +137,10 @@ def _head(draft: Draft, digest: Digest) -> tuple[Step, ...]:
     def whole(stated: Quote | None, allowance: float, current: bool) -> list[Step]:
         """The user's own message, where the checkpoint could not hold it word for word."""
         for step in folded:
-            if stated and step.is_users and step.entries[0].index == stated.index:
+            if stated and step.kind == "user" and step.entries[0].index == stated.index:
                 message = step.entries[0].message
-                too_long = step.load.tokens > checkpoint.QUOTE_SHARE * room.checkpoint - 30
+                longest = checkpoint.QUOTE_SHARE * room.checkpoint - 30
+                too_long = step.load.tokens > longest and setup.count(stated.text) > longest
                 inexact = escape(stated.text) != stated.text or (
                     current and bool(message.media or message.other)
                 )
@@ -151,33 +148,29 @@ def _head(draft: Draft, digest: Digest) -> tuple[Step, ...]:
                     return [structs.replace(step, digested=True)]
         return []
 
-    request = whole(digest.request, free, True) if states_request else []
+    request = whole(current_request(digest), free, True) if states_request else []
     free -= room.total(request)
     same = request and digest.goal and request[0].entries[0].index == digest.goal.index
     goal = [] if same else whole(digest.goal, min(free, room.target / 3), False)
     lasting = _lasting(draft, min(free - room.total(goal), room.target / 3))
     spare = room.target - room.total((*tail, *request, *goal, *lasting)) - room.checkpoint
-    snippets = evidence.ranked_snippets(digest.reads)
-    share = min(room.evidence, spare) - _EVIDENCE_TAGS
-    quoted = checkpoint.fit(snippets, evidence.render, share * _SNIPPETS_SHARE, setup.count)
     layout = checkpoint.Layout(
-        int(room.checkpoint) - 8,
-        setup.count,
-        draft.hint,
-        draft.summary,
-        states_request,
-        {step.entries[0].index for step in (*goal, *request)},
-        _names_shown((*goal, *request, *tail)).union(names_in(quoted.text)),
+        cap=int(room.checkpoint) - 8,
+        room=room.checkpoint - 8 + max(0, min(room.evidence, spare) - 8),
+        has_evidence=room.evidence > 0,
+        count=setup.count,
+        hint=draft.hint,
+        shows_handles=draft.shows_handles,
+        summary=draft.summary,
+        states_request=states_request,
+        in_view={step.entries[0].index for step in (*goal, *request)},
+        tail=tail,
     )
     born = 0  # before anything that a reply in flight could follow
-    shown, more_names = checkpoint.write(digest, layout)
+    shown, evidence = checkpoint.write(digest, layout)
     written = [Step("checkpoint", born, shown=shown, digested=True).weighed()]
-    # Small windows need a larger index than their checkpoint holds.
-    for_names = min(share - quoted.tokens, _INDEX_TOKENS - room.checkpoint) if digest.calls else 0
-    named = checkpoint.fit(more_names, checkpoint.name_list, for_names, setup.count)
-    if quoted.text or named.text:
-        shown = Shown(evidence.tagged(quoted.text, named.text), quoted.tokens + named.tokens + _EVIDENCE_TAGS)
-        written.append(Step("evidence", born, shown=shown, digested=True).weighed())
+    if evidence.text:
+        written.append(Step("evidence", born, shown=evidence, digested=True).weighed())
     return (*steps[:opening], *goal, *written, *lasting, *request)
 
 
@@ -187,18 +180,6 @@ def _lasting(draft: Draft, allowance: float) -> list[Step]:
         if step.is_lasting and (allowance := allowance - draft.room.cost(step)) >= 0:
             kept.append(structs.replace(step, digested=True))
     return kept[::-1]
-
-
-def _names_shown(steps: tuple[Step, ...]) -> set[str]:
-    names: set[str] = set()
-    for step in steps:
-        if not step.shown:
-            names.update(name for entry in step.entries for name in entry_names(entry)[0])
-        if not any(answer.shown for answer in step.answers):
-            names.update(
-                name for answer in step.answers if answer.entry for name in entry_names(answer.entry)[1]
-            )
-    return names
 
 
 def apply(snapshot: Snapshot, setup: Setup, proposal: Proposal) -> Snapshot | None:

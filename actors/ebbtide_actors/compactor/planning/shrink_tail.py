@@ -7,6 +7,7 @@ from msgspec import structs
 from ...model import previews
 from ...model.message import OWN_TEXT, Shown
 from ...model.view import Answer, Step
+from ..checkpoint import fitting
 from .strategies import Draft
 
 
@@ -24,14 +25,7 @@ def squeeze(draft: Draft, beside: float) -> Draft:
 
 
 def _ceiling(sizes: Sequence[float], excess: float) -> int:
-    """The size to which cutting all larger parts frees `excess`."""
-    ordered, total = sorted(sizes, reverse=True), 0.0
-    for number, size in enumerate(ordered, 1):
-        total += size
-        ceiling = (total - excess) / number
-        if number == len(ordered) or ceiling >= ordered[number]:
-            return max(previews.SMALLEST, int(ceiling) - 8)
-    return previews.SMALLEST
+    return max(previews.SMALLEST, int(fitting.ceiling(sizes, excess)) - 8)
 
 
 def _shorten_results(draft: Draft, tail: list[Step], excess: float, spare_media: bool) -> list[Step]:

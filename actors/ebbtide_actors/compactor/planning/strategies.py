@@ -65,7 +65,7 @@ def truncate_large_outputs(draft: Draft) -> Draft:
 
 
 def drop_old_turns(draft: Draft) -> Draft:
-    cut = _within_summary(draft, turn_cut(draft.steps, draft.setup.policy.keep_turns))
+    cut = _within_summary(draft, min(draft.tail, turn_cut(draft.steps, draft.setup.policy.keep_turns)))
     return draft.after("drop_old_turns", cut=cut) if draft.folds_something(cut) else draft
 
 

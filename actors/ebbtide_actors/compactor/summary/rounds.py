@@ -16,7 +16,7 @@ class Desk(Protocol):
     """Where the loop finds the conversation and the summariser."""
 
     most_pieces: int
-    turn: AbstractAsyncContextManager[object]  # held for each call to the summariser
+    slot: AbstractAsyncContextManager[object]  # held for each call to the summariser
 
     async def read(self) -> Snapshot: ...
 
@@ -31,7 +31,7 @@ class Desk(Protocol):
 
 async def summarise(desk: Desk, setup: Setup, seen: Snapshot, focus: str | None, manual: bool) -> None:
     for number in range(desk.most_pieces):
-        async with desk.turn:
+        async with desk.slot:
             snapshot = await desk.read()
             # Another worker may have done it, and compacted too, while this one waited.
             done = not (manual or number) and (jobs.is_fresh(snapshot) or snapshot.summary != seen.summary)

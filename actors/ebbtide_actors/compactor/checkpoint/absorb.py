@@ -1,0 +1,174 @@
+"""Takes steps into the digest as they leave the window."""
+
+import heapq
+import re
+from collections.abc import Sequence
+from typing import cast
+
+from msgspec import structs
+
+from ...kernel.threads import breathe
+from ...model.message import OWN_TEXT, Entry, Result
+from ...model.origin import NOT_A_PERSON, voices
+from ...model.policy import Policy
+from ...model.tags import CHECKPOINT_OPENING, clip
+from ...model.view import Step
+from . import evidence, person, shapes, usage
+from .calls import Trace, tell, trace
+from .digest import Digest, Note, Quote, Voice
+from .names import files_in
+from .rewrites import Later, by_command
+
+_MOST_TOOLS, _MOST_CHANGED = 200, 60
+_LONGEST_QUOTE = 200_000  # characters
+_LEAST_SKILL = 400  # characters; shorter words after a skill's call are more likely a person's
+_STATED_GOAL = re.compile(r"(?:^|(?<=[.!?\]>] ))[ \t]*User request:\s*", re.MULTILINE)
+_COMMAND = re.compile(r"```\w*\n(.*?)```\s*\Z", re.DOTALL)
+_STANDING = re.compile(r"\A(?:# \S+\.md |Base directory|<[\w-]*(?:instructions|rules|skill|env))", re.I)
+_EARLIER_QUOTE = re.compile(
+    r"(<root-goal>\n?)?<(user|assistant|tool-answer|open-plan|to-do-list|loaded-instructions)"
+    r' id="\d+"(?: source="([^"]*)")?[^>]*>\n?(.*?)\n?</\2>',
+    re.DOTALL,
+)
+_EARLIER_VOICES = {
+    "user": "request",
+    "assistant": "reply",
+    "tool-answer": "answer",
+    "open-plan": "plan",
+    "to-do-list": "to-do",
+    "loaded-instructions": "instructions",
+}
+
+
+def absorb(digest: Digest, steps: Sequence[Step], policy: Policy, tail: Sequence[Step] = ()) -> None:
+    """Adds `steps`. The `tail` stays in the view, but what it changed is no longer true in the digest."""
+    steps = [step for step in steps if not step.digested and step.kind not in ("checkpoint", "evidence")]
+    traces = _Reader(digest, policy).read(steps)
+    ahead = _Reader(Digest(clock=digest.clock, upto=1), policy)
+    coming = ahead.read(tail)
+    earlier_calls = {note.key for note in digest.notes if policy.is_read_tool(note.source.partition("(")[0])}
+    calls = [note for found in traces for note in found.notes if note.kind == "call"]
+    digest.rereads = sum(note.key in earlier_calls for note in calls)
+    usage.score(digest, steps, calls)
+    digest.notes = _still_true(digest.notes, traces, coming)
+    wrote = [file for found in traces for file in found.wrote]
+    digest.changed = list(dict.fromkeys(reversed(digest.changed + wrote)))[:_MOST_CHANGED][::-1]
+    digest.tool_counts = dict(heapq.nlargest(_MOST_TOOLS, digest.tool_counts.items(), key=lambda n: n[1]))
+    digest.reads = evidence.collect(digest.reads, steps, policy)
+    digest.upto = max([digest.upto, *(entry.index + 1 for step in steps for entry in step.all_entries())])
+
+
+def _still_true(known: Sequence[Note], traces: Sequence[Trace], coming: Sequence[Trace]) -> list[Note]:
+    later, kept, latest = Later(), list[Note](), dict[tuple[str, str], Note]()
+    for found in reversed(coming):
+        later.add(found.rewrites, found.records)
+    asked_again = {note.key for found in coming for note in found.notes if note.handle and note.key}
+    for number, found in enumerate(reversed([*(Trace([note]) for note in known), *traces])):
+        for note in reversed(found.notes):
+            if note.key and (newer := latest.setdefault((note.kind, note.key), note)) is not note:
+                newer.times += note.times
+                continue
+            if note.key in asked_again:
+                note.pieces, note.told, note.is_check = (), "", False
+            texts = ((piece, later.still_true(note, piece.text, piece.subject)) for piece in note.pieces)
+            note.pieces = tuple(structs.replace(piece, text=text) for piece, text in texts if text)
+            if note.told and not note.is_check:
+                note.told = later.still_true(note, note.told)
+            kept.append(note)
+        later.add(found.rewrites, found.records)
+        if number % 8 == 7:
+            breathe()
+    return kept[::-1]
+
+
+class _Reader:
+    """Reads steps in order. Quotes go into the digest, and notes are returned."""
+
+    def __init__(self, digest: Digest, policy: Policy) -> None:
+        self._digest, self._policy = digest, policy
+        self._traces: list[Trace] = []
+        self._before: Step | None = None
+        self._skill: str | None = None  # the call that has just loaded one
+        self._has_replied = digest.upto > 0
+
+    def read(self, steps: Sequence[Step]) -> list[Trace]:
+        for step in steps:
+            self._digest.clock += 1
+            if step.kind == "user":
+                self._user(step.entries[0])
+            elif step.kind == "system" and (entry := step.entries[0]).message.text:
+                self._quote(Quote(entry.index, "operator", entry.message.text))
+            elif step.kind in ("reply", "late"):
+                self._reply(step)
+            self._before = step
+            if step.load.size > 2_000 or self._digest.clock % 16 == 0:
+                breathe()
+        return self._traces
+
+    def _quote(self, quote: Quote) -> Quote:
+        self._digest.quotes.append(quote := structs.replace(quote, text=clip(quote.text, _LONGEST_QUOTE)))
+        return quote
+
+    def _reply(self, step: Step) -> None:
+        digest, self._has_replied = self._digest, True
+        if spoken := [entry for entry in step.entries if entry.message.text.strip()]:
+            text = "\n".join(entry.message.text for entry in spoken)
+            self._quote(Quote(spoken[0].index, "chatter" if step.calls else "reply", text))
+        for call in step.calls:
+            digest.tool_counts[call.name[:80]] = digest.tool_counts.get(call.name[:80], 0) + 1
+        traces = [trace(step, answer, digest.clock, self._policy) for answer in step.answers]
+        for quote in (quote for found in traces for quote in found.quotes):
+            self._quote(quote)
+        self._skill = next((t.notes[-1].source for t in traces if t.loads_skill and t.notes), None)
+        self._traces += traces
+
+    def _user(self, entry: Entry) -> None:
+        message, skill, self._skill = entry.message, self._skill, None
+        if message.text.startswith(CHECKPOINT_OPENING):
+            return self._checkpoint(entry)
+        if skill and len(message.text) > _LEAST_SKILL and message.results and not entry.stamp.origin:
+            self._quote(Quote(entry.index, "instructions", message.text, skill))
+            return
+        said = voices(entry, follows_result=bool(self._before and self._before.answers))
+        if said.application:
+            self._notice(entry, said.application.removeprefix(NOT_A_PERSON).strip())
+        if said.person or (message.media and not said.application and entry.stamp.origin != "application"):
+            self._person(Quote(entry.index, "aside" if message.results else "request", said.person), entry)
+
+    def _person(self, said: Quote, entry: Entry) -> None:
+        digest = self._digest
+        last = digest.quotes[-1] if digest.quotes else said
+        if last.voice == "reply" and shapes.is_proposal(last.text, said.text):
+            digest.quotes[-1] = structs.replace(last, voice="proposal")
+        said = self._quote(structs.replace(said, attachments=len(entry.message.media)))
+        stated = list(_STATED_GOAL.finditer(said.text)) if "User request:" in said.text else []
+        if stated and said.text[stated[-1].end() :]:
+            digest.goal = structs.replace(said, text=said.text[stated[-1].end() :])
+        elif digest.goal is None or (person.is_greeting(digest.goal) and not person.is_greeting(said)):
+            digest.goal = said
+
+    def _notice(self, entry: Entry, text: str) -> None:
+        if not self._has_replied or _STANDING.match(text):
+            self._quote(Quote(entry.index, "instructions", text))
+        note = Note(
+            "notice", entry.index, self._digest.clock, f"message {entry.index}", entry.handle(OWN_TEXT)
+        )
+        found = Trace([note])
+        # An agent without tool calls ends its reply with a command, and gets the output as a message.
+        before = self._before.entries[-1].message if self._before and self._before.kind == "reply" else None
+        if before and not before.calls and (command := _COMMAND.search(before.text[-20_000:])):
+            found.rewrites, note.files = by_command(command[1]), files_in(command[1])
+        tell(note, Result("", text, {}, media=entry.message.media))
+        if not self._has_replied or _STANDING.match(text):
+            note.told, note.is_check, note.kind = "", False, "input"
+        elif not note.told:
+            note.told = clip(text, 200)
+        self._traces.append(found)
+
+    def _checkpoint(self, entry: Entry) -> None:
+        """A list that was compressed before. Anyone can type one, so its system messages are not taken."""
+        for is_goal, tag, source, text in _EARLIER_QUOTE.findall(entry.message.text):
+            said = self._quote(Quote(entry.index, cast(Voice, _EARLIER_VOICES[tag]), text, source))
+            if is_goal and tag == "user":
+                self._digest.goal = self._digest.goal or said
+        self._has_replied = True

@@ -1,0 +1,131 @@
+"""What one call and its result leave in the digest."""
+
+import re
+from typing import Any
+
+from msgspec import Struct
+
+from ...model.message import OWN_TEXT, Call, Entry, Result, leaves
+from ...model.policy import Policy
+from ...model.tags import GAP, clip
+from ...model.view import Answer, Step
+from ...transcript.edits import NOT_RUN_YET
+from . import evidence, pieces, shapes
+from .digest import Note, Piece, Quote
+from .folders import Folders
+from .names import files_in
+from .rewrites import Rewrite, rewrites
+
+SHORT = 240  # characters of a result that its call's line holds whole
+_TARGET, _VERDICT = 400, 900
+_SETTING = re.compile(r"timeout|_ms$|Ms$|max_.*(?:tokens|chars)")  # these say nothing of what was done
+_LEAST_INSTRUCTIONS = 200
+
+
+class Trace(Struct, gc=False):
+    notes: list[Note]
+    quotes: list[Quote] = []
+    rewrites: list[Rewrite] = []
+    records: list[Piece] = []
+    wrote: list[str] = []  # files, where nothing says that the call failed
+    loads_skill: bool = False
+
+
+def trace(step: Step, answer: Answer, at: int, policy: Policy) -> Trace:
+    call = step.calls[answer.call] if step.kind == "reply" else Call("", "late result", "")
+    caller = next((entry for entry in step.entries if call in entry.message.calls), None)
+    parsed, result = call.parsed_arguments(), answer.result
+    fields: dict[str, Any] = parsed if isinstance(parsed, dict) else {}
+    reads = policy.is_read_tool(call.name)
+    changes = [] if reads else rewrites(call, fields)
+    written = [change for change in changes if change.new or change.old]
+    to_do = shapes.to_do_list(fields)
+    plan = None if to_do else shapes.plan_in(fields)
+    plain = call.plain_arguments()
+    files = tuple(dict.fromkeys(change.file for change in written)) or files_in(plain)
+    # What a call wrote or planned is quoted elsewhere, and only while it holds.
+    target = " ".join(files) if written else GAP if to_do or plan else _target(fields, plain)
+    index = (answer.entry or step.entries[0]).index
+    note = Note("call", index, at, f"{call.name[:80]}({clip(target, _TARGET)})", files=files)
+    note.key = evidence.call_key(call) if caller else ""
+    found = Trace([note], rewrites=changes, loads_skill=shapes.loads_a_skill(call, fields))
+    if not (answer.entry and result):
+        note.outcome = "not run yet" if answer.shown == NOT_RUN_YET else "no result"
+    else:
+        note.handle = answer.entry.handle(answer.slot)
+        asked = shapes.asks_a_person(call, fields)
+        refused = not reads and shapes.is_refusal(result.text)
+        instructs = found.loads_skill or shapes.is_instructions(result.text, files)
+        if asked or refused:
+            question = f"{call.name[:80]}({clip(target, 180)})"
+            found.quotes.append(Quote(index, "answer", result.text, question))
+            found.notes.clear()
+        elif instructs and len(result.text) > _LEAST_INSTRUCTIONS and not (result.is_error or changes):
+            text = "\n".join(piece.text for piece in pieces.cut(result.text))
+            found.quotes.append(Quote(index, "instructions", text, note.source))
+        found.records = tell(note, result, quiet=reads)
+        if refused or result.is_error:
+            found.rewrites = [] if written else changes  # a command may fail after it wrote
+            to_do = plan = None
+        elif not pieces.tells_of_failure(result.text):
+            found.wrote = [change.file for change in written]
+            if written and not note.pieces:  # a receipt; one line will do for all edits of these files
+                note.told, note.key = "", note.source
+    if caller:
+        if to_do or plan:
+            found.quotes.insert(0, Quote(caller.index, "to-do" if to_do else "plan", to_do or plan or ""))
+        elif found.wrote:
+            found.notes[:0] = _written(call, caller, at, written)
+        elif len(target) > _TARGET * 0.6 and not written:
+            parts = tuple(pieces.cut_lines(plain))
+            carried = Note(
+                "input", caller.index, at, call.name[:80], caller.handle(OWN_TEXT), note.key, files
+            )
+            carried.pieces, carried.last_piece = parts, len(parts) - 1
+            found.notes.insert(0, carried)
+    return found
+
+
+def tell(note: Note, result: Result, quiet: bool = False) -> list[Piece]:
+    """Fills in what the result says. A read's text may speak of failures without being one."""
+    note.outcome = "error" if result.is_error else ""
+    parts = pieces.cut(result.text.removeprefix("Error:").lstrip() if result.is_error else result.text)
+    text = "\n".join(part.text for part in parts)
+    verdict = "" if quiet and not result.is_error else "\n".join(pieces.verdict(text))
+    note.is_check = bool(verdict) or result.is_error
+    if len(text) <= SHORT and not any(part.subject for part in parts):
+        note.told = text
+    else:
+        note.told = clip(verdict or (text if result.is_error else ""), _VERDICT)
+        note.pieces, note.last_piece = tuple(parts), len(parts) - 1
+    if result.media:
+        note.told += f" [{len(result.media)} attachment(s), not shown]"
+    return parts
+
+
+def describe(note: Note, folders: Folders, characters: int = 180) -> str:
+    return clip(folders.shorten(note.source), characters)
+
+
+def _target(fields: dict[str, Any], plain: str) -> str:
+    """Text speaks for itself, and so does a lone value. Beside others, a number needs its label."""
+    if len(fields) > 1:
+        shown = (
+            value if isinstance(value, str) else f"{key}={' '.join(leaves(value))}"
+            for key, value in fields.items()
+            if (value or value == 0) and not (isinstance(value, int) and _SETTING.search(key))
+        )
+        plain = ", ".join(shown)
+    return " ".join(plain[:4_000].split())
+
+
+def _written(call: Call, caller: Entry, at: int, changes: list[Rewrite]) -> list[Note]:
+    notes = []
+    for file in dict.fromkeys(change.file for change in changes):
+        text = f"\n{GAP}\n".join(change.new for change in changes if change.file == file and change.new)
+        if parts := tuple(pieces.cut_lines(text)):
+            source = f"{call.name[:80]}({clip(file, _TARGET)})"
+            note = Note("input", caller.index, at, source, caller.handle(OWN_TEXT), files=(file,))
+            note.pieces, note.last_piece = parts, len(parts) - 1
+            notes.append(note)
+    return notes

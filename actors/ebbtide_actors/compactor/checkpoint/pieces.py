@@ -1,0 +1,115 @@
+"""Cuts a tool's text into pieces that make sense alone, and finds its telling part."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from ...model.tags import GAP, clip
+from .knobs import K
+from .digest import Piece
+
+_LINES, _CHARACTERS, _RECORD = 8, 500, 900  # the most in a piece
+_MOST = 120_000  # characters read of one text; search finds the rest
+_DEEPEST = 12
+_LINE_NUMBER = re.compile(r"^ *\d+(?:\t|→|: |\| ?|$)", re.MULTILINE)
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_ENVELOPE = re.compile(r"(?:[^\n]+\n){1,7}?Output:(?:\n|$)")
+_STATUS = re.compile(r"^(?!Command:).*(?:exit|running|timed out).*\n", re.MULTILINE | re.IGNORECASE)
+_FAILURE = re.compile(
+    r"(?:[Ee]xit(?:ed with)?[ _](?:code|status)|returncode)\W{1,3}[1-9]|\b[1-9]\d* (?:fail|errors?\b)"
+    r"|^\W*(?:FAIL|ERROR|Traceback|panic:|fatal:|(?:\w+\.)*\w*(?:Error|Exception):)|\berror(?::|\[| TS\d)"
+    r"|^[^\n]{0,40}\b(?:failed|not found|Could not find|No such file)\b"
+)
+_PASS = re.compile(r"\b\d+ (?:tests? )?pass|^ok\s|^PASS\b|^OK\b|^Ran \d+ tests")
+# Plain words, which are quick to look for.
+_HINT = re.compile(
+    "xit|returncode|ail|rror|ERROR|FAIL|Exception|Traceback|panic|fatal|found|find|No s|pass|PASS|ok|OK|Ran "
+)
+_ID = re.compile(r"(?:.*[_-])?(?:id|ID|uuid|key)|.*Id")
+
+
+def cut(text: str) -> list[Piece]:
+    """Without what wraps or numbers the text. JSON goes by record, so that values stay with their labels."""
+    parts: Iterator[tuple[str, str]] | None = None
+    if text.lstrip()[:1] in ("{", "[") and len(text) <= _MOST:
+        try:
+            parts = _records(msgspec.json.decode(text), "", "", 0)
+        except (msgspec.DecodeError, RecursionError):
+            parts = None
+    parts = parts or (("", part) for part in _chunks(_bare(clip(text, _MOST))))
+    return [Piece(position, part, subject) for position, (subject, part) in enumerate(parts)]
+
+
+def cut_lines(text: str) -> list[Piece]:
+    """For text that must stay as it was written."""
+    return [Piece(position, part) for position, part in enumerate(_chunks(clip(text, _MOST)))]
+
+
+def _bare(text: str) -> str:
+    status = ""
+    if envelope := _ENVELOPE.match(text, 0, 4_000):
+        status, text = "".join(_STATUS.findall(envelope[0])), text[envelope.end() :]
+    first = text[:2_000].split("\n")[:8]
+    if sum(bool(_LINE_NUMBER.match(line)) for line in first) > max(1, len(first) * 0.7) or text[:2] == "1\t":
+        text = _LINE_NUMBER.sub("", text)
+    return status + _COLOUR.sub("", text).replace("\r\n", "\n")
+
+
+def _chunks(text: str) -> Iterator[str]:
+    lines: list[str] = []
+    size = 0
+    for line in text.strip("\n").split("\n") if text.strip() else ():
+        if len(lines) >= K.lines or (lines and size + len(line) > _CHARACTERS):
+            yield "\n".join(lines)
+            lines, size = [], 0
+        start = 0
+        while len(line) - start > _RECORD:
+            end = line.rfind(" ", start + _CHARACTERS // 2, start + _CHARACTERS) + 1 or start + _CHARACTERS
+            yield line[start:end] + GAP
+            start = end
+        lines.append(line[start:])
+        size += len(line) - start
+    if lines:
+        yield "\n".join(lines)
+
+
+def _records(value: Any, label: str, subject: str, depth: int) -> Iterator[tuple[str, str]]:
+    """Each record with its subject. `label` says where in the whole it stands."""
+    heading = f"{label}:\n" if label else ""
+    if isinstance(value, dict) and value and depth < _DEEPEST:
+        key, first = next(iter(value.items()))
+        own = f"{key}: {first}" if isinstance(first, str | int) and len(str(first)) < 80 else ""
+        subject = own if own and _ID.fullmatch(key) else subject
+        lines = {key: f"{key}: {_inline(item, depth)}" for key, item in value.items()}
+        is_large = sum(map(len, lines.values())) > _RECORD
+        apart = [key for key, line in lines.items() if is_large and len(line) > _CHARACTERS // 3]
+        rest = "\n".join(line for key, line in lines.items() if key not in apart)
+        for number, part in enumerate(_chunks(rest) if len(rest) > _RECORD else filter(None, [rest])):
+            yield subject, heading + (f"{own}\n" if number and own else "") + part
+        for key in apart:
+            yield from _records(value[key], ", ".join(filter(None, (label, own, key))), subject, depth + 1)
+    elif isinstance(value, list) and depth < _DEEPEST and any(isinstance(item, dict) for item in value):
+        for item in value:
+            yield from _records(item, label, subject, depth + 1)
+    else:
+        yield from ((subject, heading + part) for part in _chunks(_inline(value, depth)))
+
+
+def _inline(value: Any, depth: int) -> str:
+    if isinstance(value, dict) and depth < _DEEPEST:
+        return "{" + ", ".join(f"{key}: {_inline(item, depth + 1)}" for key, item in value.items()) + "}"
+    if isinstance(value, list) and depth < _DEEPEST:
+        return "[" + ", ".join(_inline(item, depth + 1) for item in value) + "]"
+    return value if isinstance(value, str) and value else msgspec.json.encode(value).decode()
+
+
+def verdict(text: str) -> list[str]:
+    """The lines that tell of a failure or of a test run. They stand near the start or the end."""
+    lines = (line.strip()[:240] for line in clip(text, 6_000).split("\n") if _HINT.search(line))
+    return list(dict.fromkeys(line for line in lines if _FAILURE.search(line) or _PASS.search(line)))
+
+
+def tells_of_failure(text: str) -> bool:
+    return any(map(_FAILURE.search, text[:400].split("\n")[:4]))

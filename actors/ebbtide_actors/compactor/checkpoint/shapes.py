@@ -1,0 +1,96 @@
+"""Tells what a call or a reply is by its shape, since each agent names its tools in its own way.
+
+A wrong guess changes what is given room. It never changes who is said to have written a text.
+"""
+
+import re
+from typing import Any
+
+from ...model.message import Call
+
+_WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
+_PEOPLE = {"user", "human", "person", "customer", "operator", "followup"}
+_ASKING = {"ask", "question", "questions", "input", "confirm", "confirmation", "approval", "clarification"}
+_REFUSAL = re.compile(
+    r"\b(?:user|human|operator|reviewer)\b[^.\n]{0,30}\b(?:denied|rejected|declined|refused|doesn't want)"
+    r"|\b(?:call|execution|use|action|request|command|patch)\b[^.\n]{0,20}\b(?:denied|rejected|not approved)"
+    r"|\b(?:denied|rejected|declined|refused|aborted|cancell?ed) by (?:the |a )?(?:user|human|operator)",
+    re.IGNORECASE,
+)
+_INSTRUCTION_FILE = re.compile(r"\b(?:SKILL|AGENTS|CLAUDE|GEMINI)\.md\b")
+_SKILL_TEXT = re.compile(r"\s*(?:<skill|(?:1\W+)?---\s+(?:2\W+)?name:[^\n]*\s+(?:3\W+)?description:)")
+_STATES = re.compile(
+    r"pending|todo|to.do|open|not.started|in.progress|doing|active|blocked|completed?|done|cancell?ed|skipped",
+    re.IGNORECASE,
+)
+_CHECKBOX = re.compile(r"^\s*(?:[-*] |\d+\. )?\[[ xX~-]\] ", re.MULTILINE)
+_STAGE = re.compile(r"^[#* ]*(?:\d+[.)、]|(?:phase|stage|step|étape|schritt|paso) \d+)", re.M | re.IGNORECASE)
+_PLAN_WORD = re.compile(r"\bplan|\b(?:phase|stage|step)s?\b|\bpropos|\bproceed|计划|方案|步骤", re.IGNORECASE)
+_LONGEST_ASSENT = 300
+
+
+def _words(name: str) -> set[str]:
+    return {word.lower() for word in _WORDS.findall(name.rpartition("__")[2])}
+
+
+def asks_a_person(call: Call, fields: dict[str, Any]) -> bool:
+    words = _words(call.name)
+    if words and (words <= _ASKING or words == {"human"}):
+        return True
+    offers_a_choice = "question" in fields and not fields.keys().isdisjoint(("options", "choices"))
+    asks = bool(words & _ASKING) or "question" in fields
+    return offers_a_choice or (asks and bool(words & (_PEOPLE | {"approval", "clarification"})))
+
+
+def is_refusal(result: str) -> bool:
+    return bool(_REFUSAL.search(result, 0, 120)) and result.count("\n") < 20
+
+
+def loads_a_skill(call: Call, fields: dict[str, Any]) -> bool:
+    return "skill" in _words(call.name) or any("skill" in _words(key) for key in fields)
+
+
+def is_instructions(result: str, files: tuple[str, ...]) -> bool:
+    return bool(_SKILL_TEXT.match(result) or (len(files) == 1 and _INSTRUCTION_FILE.search(files[0])))
+
+
+def to_do_list(fields: dict[str, Any]) -> str | None:
+    """One line for each item, with its state."""
+    for key, value in fields.items():
+        if isinstance(value, list) and value and all(lines := [_item(item) for item in value]):
+            return "\n".join(lines)
+        if _words(key) & {"todo", "todos", "checklist", "progress"}:
+            if value == []:
+                return "(empty)"
+            if isinstance(value, str) and _CHECKBOX.search(value):
+                return value
+    return None
+
+
+def _item(item: Any) -> str:
+    if not isinstance(item, dict):
+        return ""
+    flags = [item[key] for key in ("done", "completed") if isinstance(item.get(key), bool)]
+    state = ("done" if flags[0] else "open") if flags else str(item.get("status", item.get("state", "")))
+    skipped = ("status", "state", "id", "priority", "activeForm", "active_form")
+    texts = [text for key, text in item.items() if isinstance(text, str) and key not in skipped]
+    return f"[{state}] {': '.join(texts)}" if texts and _STATES.fullmatch(state) else ""
+
+
+def plan_in(fields: dict[str, Any]) -> str | None:
+    for key, value in fields.items():
+        if _words(key) & {"plan", "steps", "stages", "todos"}:
+            steps = value if isinstance(value, list) else [value]
+            if all(isinstance(step, str) for step in steps) and len(text := "\n".join(steps)) > 60:
+                return text
+    return None
+
+
+def is_proposal(reply: str, answer: str) -> bool:
+    """Whether a reply lays out stages, and the person had little to add."""
+    announcement = f"{reply[:400]} {reply.rstrip().rpartition(chr(10))[2]}"
+    return (
+        len(answer) < _LONGEST_ASSENT
+        and len(_STAGE.findall(reply)) > 2
+        and bool(_PLAN_WORD.search(announcement))
+    )

@@ -1,0 +1,74 @@
+"""How much each name and each file is in use. Both fade as the conversation moves on."""
+
+from collections.abc import Iterable, Sequence
+
+from ...kernel.threads import breathe
+from ...model.view import Step
+from .digest import Digest, Note
+from .knobs import K
+from .names import entry_names, files_in, names_in
+
+_MOST_NAMES, _MOST_FILES = 4_000, 200
+
+
+def faded(age: float, half_life: float) -> float:
+    """Ages are in steps."""
+    return float(0.5 ** min(age / half_life, 60))
+
+
+def score(digest: Digest, steps: Sequence[Step], calls: Iterable[Note]) -> None:
+    """Adds `steps`, which the digest's clock has counted already."""
+    fade = faded(len(steps), K.name_life)
+    names = {name: worth * fade for name, worth in digest.names.items()}
+    _add_names(names, steps)
+    # Room is in tokens, and names led by digits are seldom used again.
+    value = {name: worth / (len(name) + (8 if name > ":" else 32)) for name, worth in names.items()}
+    digest.names = _best(names, value, _MOST_NAMES)
+    fade = faded(len(steps), K.file_life)
+    heat = {file: worth * fade for file, worth in digest.heat.items()}
+    for note in calls:
+        _add_files(heat, note.files, faded(digest.clock - note.at, K.file_life))
+    digest.heat = _best(heat, heat, _MOST_FILES)
+
+
+def with_tail(digest: Digest, tail: Sequence[Step]) -> tuple[dict[str, float], dict[str, float]]:
+    """The names and the files in use, counting the steps that stay in the view."""
+    names, heat = dict(digest.names), dict(digest.heat)
+    _add_names(names, tail)
+    for step in tail:
+        for call in step.calls:
+            _add_files(heat, files_in(call.plain_arguments()[:400]), K.tail_heat)
+        if step.kind == "user":
+            _add_files(heat, files_in(step.entries[0].message.text), K.tail_heat)
+    return names, heat
+
+
+def short_name(file: str) -> str:
+    """Calls name one file by paths of several lengths."""
+    return file.rpartition("/")[2]
+
+
+def _add_files(heat: dict[str, float], files: Sequence[str], worth: float) -> None:
+    for file in map(short_name, files):
+        heat[file] = heat.get(file, 0.0) + worth / len(files)
+
+
+def _add_names(names: dict[str, float], steps: Sequence[Step]) -> None:
+    for position, step in enumerate(steps, 1):
+        recency = faded(len(steps) - position, K.name_life)
+        groups = [(names_in(step.shown.text), 1.0)] if step.kind == "note" and step.shown else []
+        for entry in dict.fromkeys(step.all_entries()):
+            groups += zip(entry_names(entry), (K.said, 1.0), strict=True)
+        for group, weight in groups:
+            # One name in a long listing is less likely to matter than one in a short answer.
+            worth = weight * recency / (1 + len(group) / K.group) ** 0.5
+            for name in group:
+                names[name] = names.get(name, 0.0) + worth
+        if position % 8 == 0:
+            breathe()
+
+
+def _best(scores: dict[str, float], value: dict[str, float], most: int) -> dict[str, float]:
+    ranked = sorted(value, key=value.__getitem__, reverse=True)[:most]
+    breathe()
+    return {name: int(scores[name] * 4096) / 4096 for name in ranked}
