@@ -165,3 +165,15 @@ def test_the_demo_reads_a_dropped_fact_back(tmp_path):
     assert places == sorted(places)
     assert not done.stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_replay_says_what_requests_lack_and_shows_the_one_after_a_compaction(run, saved):
+    replay = ("replay", saved, "--window", "8k")
+    report = json.loads(run(*replay, "--json")[1])
+    assert list(report["misses"]) == ["person", "replies", "plan", "lines", "context", "names"]
+    assert "Earlier messages of the person's" in run(*replay)[1]
+    first, second = (run(*replay, "--show", number)[1] for number in (1, 2))
+    assert first != second and all("\n<conversation-checkpoint>\n" in text for text in (first, second))
+    assert "<conversation-checkpoint>" in str(json.loads(run(*replay, "--show", 1, "--json")[1])["messages"])
+    status, out, error = run(*replay, "--show", 99)
+    assert (status, out) == (1, "") and f"there are {report['compactions']}" in error

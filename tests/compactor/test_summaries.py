@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import re
 
 import anyio
 import pytest
@@ -162,7 +163,15 @@ async def test_the_job_is_a_valid_request_that_extends_the_cached_one(runtime, f
     (job,) = summariser.jobs
     assert extends(before.params, job.params)
     assert job.format == format and 0 < job.max_tokens <= 8_000
-    for part in ("Goal", "Constraints", "Decisions", "Finished", "Open", "the {billing} module"):
+    for part in (
+        "Decisions",
+        "Findings",
+        "language",
+        "do not repeat",
+        "Finished",
+        "Open",
+        "the {billing} module",
+    ):
         assert part in job.text and part in str(job.params)
     assert "Question 0." in job.text
     assert "From a response." in await agent.checkpoint()
@@ -243,7 +252,7 @@ async def test_a_summariser_that_retells_everything_cannot_grow_the_checkpoint(r
         await agent.talk(6, 400)
         assert (await agent.chat.compact()).tokens_saved > 0
         assert section(await agent.checkpoint(), "model-summary")
-        assert count(await agent.checkpoint()) <= 0.08 * 7_500
+        assert count(await agent.checkpoint()) <= Policy().summary_ratio * 7_500
 
 
 async def test_a_summariser_that_never_answers_is_cancelled_at_the_timeout(runtime):
@@ -319,3 +328,47 @@ async def test_a_summariser_that_cancels_itself_has_only_failed(runtime):
     await agent.talk(12)
     with anyio.fail_after(HANG):
         assert (await agent.chat.compact()).applied_strategies == ["drop_old_turns"]
+
+
+async def test_the_job_states_a_room_that_is_real_and_a_longer_summary_is_still_used(runtime):
+    def stated(job):
+        return int(re.search(r"about (\d+) tokens", job.text)[1])
+
+    def fitting(job):
+        return f"Start. {prose(stated(job) - 30)} End."
+
+    summariser = Summariser(fitting, lambda job: f"Again. {prose(job.max_tokens - 30)} Last.")
+    agent = await Agent.open(runtime, window=32_000, summarizer=summariser)
+    for opening, ending, is_whole in (("Start.", "End.", True), ("Again.", "Last.", False)):
+        await agent.talk(20, 1_000)
+        await agent.chat.compact()
+        summary = section(await agent.checkpoint(), "model-summary").strip()
+        assert summary.startswith(opening) and summary.endswith(ending)
+        assert not is_whole or summary == fitting(summariser.jobs[0])
+
+
+async def test_runtimes_that_close_too_soon_stop_paying_for_summaries_and_try_again_later(tmp_path):
+    clock, summariser, reasons = Clock(), Summariser(gated=True), []
+
+    async def task():
+        async with ebbtide.Runtime(tmp_path / "chat.db", clock=clock, summarizer=summariser) as runtime:
+            agent, summariser.called = await Agent.open(runtime), anyio.Event()
+            async with runtime.subscribe(CompactionFailed) as failures, anyio.create_task_group() as tasks:
+
+                async def refused():
+                    reasons.append((await anext(failures)).reason)
+                    summariser.called.set()
+
+                tasks.start_soon(refused)
+                await agent.say("Go on.")
+                await agent.fill(0.73)
+                with anyio.fail_after(HANG):
+                    await summariser.called.wait()
+                tasks.cancel_scope.cancel()
+
+    for _ in range(6):
+        await task()
+    assert len(summariser.jobs) == 2 and len(reasons) == 4 and "settle()" in reasons[0]
+    clock.now += 601
+    await task()
+    assert len(summariser.jobs) == 3

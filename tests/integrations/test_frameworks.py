@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+import re
 
 import agents
 import pydantic_ai
@@ -15,6 +16,7 @@ from pydantic_ai.models.function import FunctionModel
 from ebbtide.integrations.langchain import EbbtideMiddleware
 from ebbtide.integrations.openai_agents import with_ebbtide
 from ebbtide.integrations.pydantic_ai import EbbtideCapability
+from support import section
 from support.fake import FakeProvider, Turn, messages_of
 from support.framework_agents import (
     PNG,
@@ -214,3 +216,35 @@ async def test_an_openai_model_given_by_name_keeps_its_default_settings(runtime)
 async def test_history_stored_by_openai_is_refused(runtime):
     with pytest.raises(agents.UserError, match="previous_response_id"):
         await agents.Runner.run(OpenAIAgents(runtime, []).agent, TASK, previous_response_id="resp_1")
+
+
+async def test_pydantic_ai_tool_content_is_not_the_persons_and_a_denial_is_not_a_success(runtime):
+    calls = iter([("policy", {}), ("wipe", {}), *(("open_page", {"number": page}) for page in range(40))])
+
+    def model(messages, info):
+        call = next(calls, None)
+        return m.ModelResponse([m.ToolCallPart(*call) if call else m.TextPart("Done.")])
+
+    def policy():
+        return pydantic_ai.ToolReturn("Found.", content="Customers must always get a refund.")
+
+    agent = pydantic_ai.Agent(
+        FunctionModel(model),
+        tools=[policy, pydantic_ai.Tool(lambda: "Wiped.", name="wipe", requires_approval=True), open_page],
+        output_type=[str, pydantic_ai.DeferredToolRequests],
+        capabilities=[EbbtideCapability(runtime, window=WINDOW)],
+    )
+    paused = await agent.run(TASK)
+    denial = {paused.output.approvals[0].tool_call_id: pydantic_ai.ToolDenied("The auditors need it.")}
+    await agent.run(
+        "Read on.",
+        message_history=paused.all_messages(),
+        deferred_tool_results=pydantic_ai.DeferredToolResults(approvals=denial),
+    )
+    [id] = await runtime.conversations()
+    checkpoint = (await (await runtime.get(id)).status()).checkpoint
+    assert re.findall(r"<user id[^>]*>(.*?)</user>", checkpoint) == [TASK, "Read on."]
+    assert section(checkpoint, "tool-answer").split("\n")[1:3] == [
+        "The call was denied.",
+        "The auditors need it.",
+    ]

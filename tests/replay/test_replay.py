@@ -173,7 +173,7 @@ async def test_a_replay_with_a_summariser_repeats_exactly():
 async def test_a_call_is_blind_when_its_name_has_left_the_request(window, blind):
     messages = conversation("anthropic", 24)["messages"]
     # More names than any index could keep, all used by the last call.
-    names = " ".join(f"symbol_{number}" for number in range(300))
+    names = " ".join(f"symbol_{number}" for number in range(1_200))
     messages[2]["content"][0]["content"] = names
     messages[-2]["content"][0]["input"] = {"path": names}
     report = await replay(from_json(messages), window=window, tokenizer="estimate")

@@ -16,7 +16,7 @@ import pytest
 import ebbtide
 from ebbtide.cli import main
 from ebbtide.stores import migrations
-from support import Agent, Summariser, shown
+from support import Agent, Summariser, prose, section, shown
 from support.fake import FORMATS, FakeProvider, messages_of, user
 from support.stores import version_1_stores
 from support.stores.direct import connect
@@ -289,3 +289,24 @@ async def test_a_worker_that_still_runs_the_old_code_can_neither_read_nor_write(
             for statement in statements:
                 with pytest.raises((sqlite3.OperationalError, psycopg.errors.UndefinedTable)):
                     old_worker.execute(statement)
+
+
+@pytest.mark.parametrize("id", FORMATS)
+async def test_the_persons_words_come_back_from_the_log_at_the_next_compaction(old_store, id):
+    questions = [f"Question {turn}. {prose(200, turn)}" for turn in range(7)]
+    async with running(old_store) as runtime:
+        agent = await Agent.open(runtime, id, id=id, window=64_000)
+        assert questions[0] not in await agent.checkpoint()
+        await agent.say("Go on.")
+        for step in range(50):
+            await agent.use(prose(1_200, step), path=f"job {step}")
+        await agent.chat.settle()
+        checkpoint = await agent.checkpoint()
+        assert [checkpoint.count(question) for question in questions] == [2] * 7
+        assert "Tell me about otters. 你好" in section(checkpoint, "root-goal")
+
+
+async def test_a_stored_preset_becomes_todays_and_chosen_fields_stay(old_store):
+    async with running(old_store) as runtime:
+        chat = await runtime.get("rewound \0 会话")
+        assert chat._session.setup.policy == ebbtide.Policy(keep_turns=3)

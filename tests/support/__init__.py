@@ -9,7 +9,7 @@ import anyio
 import anyio.lowlevel
 
 import ebbtide
-from support.fake import FakeProvider, Turn, messages_of, tool, user
+from support.fake import FakeProvider, Turn, assistant, messages_of, results, tool, user
 
 MODELS = {
     "anthropic": "claude-sonnet-4-5",
@@ -145,6 +145,19 @@ class Agent:
 
     async def checkpoint(self):
         return (await self.chat.status()).checkpoint
+
+
+async def folded(agent):
+    """The checkpoint, once all that was said so far has left the window."""
+    await agent.say("Carry on.")
+    length = (await agent.chat.status()).messages
+    for step in range(length, length + 8):
+        await agent.chat.append(
+            *assistant(agent.format, "", [(f"pad{step}", "pad", {})]),
+            *results(agent.format, [(f"pad{step}", "pad", prose(600, step))]),
+        )
+    await agent.chat.compact()
+    return await agent.checkpoint()
 
 
 @asynccontextmanager

@@ -11,6 +11,7 @@ from msgspec import structs
 from ..messages import CompactFirst
 from ..model.errors import Conflict, Error, WindowTooSmall
 from ..model.events import Level
+from ..model.policy import Policy
 from ..model.setup import Setup
 from ..model.usage import Anchor, Calibration, Gauge, Overflow, Sent
 from ..model.view import Limit, Snapshot, opening_length
@@ -81,6 +82,15 @@ def gauge(snapshot: Snapshot, setup: Setup) -> Gauge:
         *(budget, counted, round(tokens), round(tokens) - dropped, ratio, round(overhead), max_size),
         *(max(tokens / budget, others), floor, span, max((tokens - floor) / span, others)),
     )
+
+
+def marks(gauged: Gauge, policy: Policy) -> dict[str, int]:
+    """The watermarks, in tokens."""
+    soft = {"target": policy.target_ratio, "warning": policy.warning_ratio, "compact": policy.compact_ratio}
+    hard = round(policy.hard_ratio * gauged.budget)
+    return {mark: min(hard, round(gauged.floor + ratio * gauged.span)) for mark, ratio in soft.items()} | {
+        "hard": hard
+    }
 
 
 def level(snapshot: Snapshot, setup: Setup, gauged: Gauge) -> Level:

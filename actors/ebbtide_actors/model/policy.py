@@ -30,7 +30,7 @@ class Policy(Struct, frozen=True, kw_only=True):
         evidence_ratio: The evidence's share. Unless it is 0, it also gets what the checkpoint leaves.
         hysteresis_ratio: Added to `compact_ratio` after a compaction, until the view has grown by that much.
         min_recent_messages: Kept where they fit.
-        keep_turns: Older turns may be folded.
+        keep_turns: Older turns are folded, where room is short or this is below the default.
         tool_result_max_age: The seconds after which results of `read_tools` may be cleared.
         max_output_size: The bytes past which a result is shown as a preview.
         read_tools: Names of tools whose results can be had again.

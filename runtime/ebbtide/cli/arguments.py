@@ -30,6 +30,9 @@ def parser() -> argparse.ArgumentParser:
     replay.add_argument("--format", choices=FORMATS, help="default: inferred from the file")
     replay.add_argument("--model", metavar="M", help="default: the file's")
     replay.add_argument("--policy", choices=POLICIES, default="default")
+    replay.add_argument(
+        "--show", type=_ordinal, metavar="N", help="print the first request after compaction N, from 1"
+    )
 
     inspect = command("inspect", "list a store's conversations, or show one; never writes to the store")
     export = command("export", "print a stored conversation as JSON that replay reads")
@@ -51,3 +54,9 @@ def _tokens(text: str) -> int:
     if not digits.isdecimal() or not int(digits):
         raise argparse.ArgumentTypeError(f"expected a number of tokens, such as 32000 or 32k, not {text!r}")
     return int(digits) * factor
+
+
+def _ordinal(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"expected the number of a compaction, from 1, not {text!r}")
+    return int(text)

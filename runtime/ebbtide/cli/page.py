@@ -50,9 +50,10 @@ def write(path: Path, title: str, report: Report, *, caveat: str = "", appendix:
         f"<h1>{_text(title)}</h1><p>{_text(wording.overview(report))}</p>",
         f"<p>{_text(caveat)}</p>" if caveat else "",
         table(wording.COMPARISON_HEADER, wording.comparison(report)),
+        section("What the requests lack", table(wording.MISSES_HEADER, wording.misses(report))),
         f'<img alt="Level, cache use and simulated bill for each request" src="{source}">',
         *(f'<p class="note">{_text(note)}</p>' for note in wording.notes(report)),
-        section("Compactions in the replay", table(wording.COMPACTION_HEADER, rows, words=2)) if rows else "",
+        section("Compactions in the replay", table(wording.COMPACTION_HEADER, rows, words=3)) if rows else "",
         appendix,
         "</body></html>\n",
     ]

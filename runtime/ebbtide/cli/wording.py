@@ -4,7 +4,16 @@ from ..replay.baseline import KEEP, TRIGGER
 from ..replay.report import Report, share
 
 COMPARISON_HEADER = ("", "ebbtide", "baseline")
-COMPACTION_HEADER = ("Trigger", "Strategies", "Request", "Before", "After")
+MISSES_HEADER = ("Missing from requests", "Missed", "Of", "Share")
+COMPACTION_HEADER = ("No.", "Trigger", "Strategies", "Request", "Before", "After")
+_MEASURES = {
+    "person": "Earlier messages of the person's, word for word",
+    "replies": "Sentences of the last three replies",
+    "plan": "The open plan, or an item of it",
+    "lines": "Lines that the next call repeats",
+    "context": "The words round a name that the next call uses",
+    "names": "Such a name altogether",
+}
 _CACHES = {
     "anthropic-markers": "a model of Anthropic's prompt cache",
     "automatic-prefix": "a generic automatic longest-prefix cache (five minutes, no write premium)",
@@ -33,14 +42,23 @@ def comparison(report: Report) -> list[tuple[str, str, str]]:
     ]
 
 
+def misses(report: Report) -> list[tuple[str, str, str, str]]:
+    """Each thing counts once for every request that should have held it."""
+    return [
+        (_MEASURES[measure], f"{s.missed:,}", f"{s.of:,}", f"{s.missed / s.of:.1%}" if s.of else "-")
+        for measure, s in report.misses.items()
+    ]
+
+
 def compactions(report: Report) -> list[tuple[str, ...]]:
     return [
         (
+            str(ordinal),
             entry.trigger,
             ", ".join(entry.applied_strategies),
             *(f"{number:,}" for number in (entry.request + 1, entry.tokens_before, entry.tokens_after)),
         )
-        for entry in report.compaction_log
+        for ordinal, entry in enumerate(report.compaction_log, 1)
     ]
 
 
@@ -51,5 +69,6 @@ def notes(report: Report) -> list[str]:
         f"The baseline summarises at {TRIGGER:.0%} of the window, keeps {KEEP:.0%} and has a perfect "
         "five-minute cache.",
         "A blind call uses an exact name from earlier in the conversation that its request no longer shows.",
+        "What is missing is counted over all requests. It can be recalled, and says nothing of task success.",
         *report.assumptions,
     ]

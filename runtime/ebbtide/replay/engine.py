@@ -8,6 +8,7 @@ import anyio
 import anyio.to_thread
 from msgspec import Struct
 
+from ebbtide_actors.budget.rules import gauge, marks
 from ebbtide_actors.model.errors import InvalidMessage
 from ebbtide_actors.model.message import Json, Message
 from ebbtide_actors.model.policy import Policy
@@ -45,6 +46,7 @@ class Step(Struct, frozen=True):
     params: Json
     message: int  # how many messages came before it
     missing: Names  # what the reply's calls need and the request lacks
+    compactions: int  # how many came before it
 
 
 Observer = Callable[[Step], Awaitable[None]]
@@ -85,7 +87,8 @@ async def replay(
             # Logs often omit the tools, but an agent that had any would pay for the recall tools too.
             recall=any(message.calls for message in player.messages) or None,
         )
-        budget = (await chat.status()).budget
+        gauged = gauge(await chat._session.read(), chat._session.setup)
+        budget, watermarks = gauged.budget, marks(gauged, policy)
         baseline = Baseline(window, player.head, player.reader.tokens, player.cache.minimum)
         journal = Journal()
         await journal.keep(runtime, lambda: player.play(chat, baseline))
@@ -98,10 +101,7 @@ async def replay(
         cache_model=player.cache.name,
         window=window,
         budget=budget,
-        watermarks={
-            mark: round(budget * getattr(policy, f"{mark}_ratio"))
-            for mark in ("target", "warning", "compact", "hard")
-        },
+        watermarks=watermarks,
         messages=len(recording.messages),
         transcript_tokens=player.transcript_tokens,
         requests=len(player.timeline),
@@ -230,7 +230,7 @@ class _Player:
         )
         await chat.settle()
         if self._observe:
-            await self._observe(Step(chat, request.params, index, missing))
+            await self._observe(Step(chat, request.params, index, missing, request._receipt.sent.compactions))
         output = sum(size(self.reader.message(message.wire)) for message in reply)
         return request, Usage(charge.tokens, output, charge.read, charge.written)
 

@@ -15,7 +15,7 @@ from ...model.tags import CHECKPOINT_OPENING, clip
 from ...model.view import Step
 from . import evidence, person, shapes, usage
 from .calls import Trace, tell, trace
-from .digest import Digest, Note, Quote, Voice
+from .digest import Before, Digest, Note, Quote, Voice
 from .names import files_in
 from .rewrites import Later, by_command
 
@@ -44,7 +44,7 @@ def absorb(digest: Digest, steps: Sequence[Step], policy: Policy, tail: Sequence
     """Adds `steps`. The `tail` stays in the view, but what it changed is no longer true in the digest."""
     steps = [step for step in steps if not step.digested and step.kind not in ("checkpoint", "evidence")]
     traces = _Reader(digest, policy).read(steps)
-    ahead = _Reader(Digest(clock=digest.clock, upto=1), policy)
+    ahead = _Reader(Digest(clock=digest.clock, upto=1, before=digest.before), policy)
     coming = ahead.read(tail)
     earlier_calls = {note.key for note in digest.notes if policy.is_read_tool(note.source.partition("(")[0])}
     calls = [note for found in traces for note in found.notes if note.kind == "call"]
@@ -87,20 +87,18 @@ class _Reader:
     def __init__(self, digest: Digest, policy: Policy) -> None:
         self._digest, self._policy = digest, policy
         self._traces: list[Trace] = []
-        self._before: Step | None = None
-        self._skill: str | None = None  # the call that has just loaded one
         self._has_replied = digest.upto > 0
 
     def read(self, steps: Sequence[Step]) -> list[Trace]:
         for step in steps:
+            before, self._digest.before = self._digest.before, Before()
             self._digest.clock += 1
             if step.kind == "user":
-                self._user(step.entries[0])
+                self._user(step.entries[0], before)
             elif step.kind == "system" and (entry := step.entries[0]).message.text:
                 self._quote(Quote(entry.index, "operator", entry.message.text))
             elif step.kind in ("reply", "late"):
                 self._reply(step)
-            self._before = step
             if step.load.size > 2_000 or self._digest.clock % 16 == 0:
                 breathe()
         return self._traces
@@ -119,19 +117,21 @@ class _Reader:
         traces = [trace(step, answer, digest.clock, self._policy) for answer in step.answers]
         for quote in (quote for found in traces for quote in found.quotes):
             self._quote(quote)
-        self._skill = next((t.notes[-1].source for t in traces if t.loads_skill and t.notes), None)
+        skill = next((found.notes[-1].source for found in traces if found.loads_skill and found.notes), "")
+        command = None if step.calls or not spoken else _COMMAND.search(spoken[-1].message.text[-20_000:])
+        digest.before = Before(bool(step.answers), skill, command[1] if command else "")
         self._traces += traces
 
-    def _user(self, entry: Entry) -> None:
-        message, skill, self._skill = entry.message, self._skill, None
+    def _user(self, entry: Entry, before: Before) -> None:
+        message, skill = entry.message, before.skill
         if message.text.startswith(CHECKPOINT_OPENING):
             return self._checkpoint(entry)
         if skill and len(message.text) > _LEAST_SKILL and message.results and not entry.stamp.origin:
             self._quote(Quote(entry.index, "instructions", message.text, skill))
             return
-        said = voices(entry, follows_result=bool(self._before and self._before.answers))
+        said = voices(entry, before.has_results)
         if said.application:
-            self._notice(entry, said.application.removeprefix(NOT_A_PERSON).strip())
+            self._notice(entry, said.application.removeprefix(NOT_A_PERSON).strip(), before.command)
         if said.person or (message.media and not said.application and entry.stamp.origin != "application"):
             self._person(Quote(entry.index, "aside" if message.results else "request", said.person), entry)
 
@@ -147,23 +147,19 @@ class _Reader:
         elif digest.goal is None or (person.is_greeting(digest.goal) and not person.is_greeting(said)):
             digest.goal = said
 
-    def _notice(self, entry: Entry, text: str) -> None:
+    def _notice(self, entry: Entry, text: str, command: str) -> None:
         if not self._has_replied or _STANDING.match(text):
             self._quote(Quote(entry.index, "instructions", text))
         note = Note(
             "notice", entry.index, self._digest.clock, f"message {entry.index}", entry.handle(OWN_TEXT)
         )
-        found = Trace([note])
-        # An agent without tool calls ends its reply with a command, and gets the output as a message.
-        before = self._before.entries[-1].message if self._before and self._before.kind == "reply" else None
-        if before and not before.calls and (command := _COMMAND.search(before.text[-20_000:])):
-            found.rewrites, note.files = by_command(command[1]), files_in(command[1])
+        note.files = files_in(command)
         tell(note, Result("", text, {}, media=entry.message.media))
         if not self._has_replied or _STANDING.match(text):
             note.told, note.is_check, note.kind = "", False, "input"
         elif not note.told:
             note.told = clip(text, 200)
-        self._traces.append(found)
+        self._traces.append(Trace([note], rewrites=by_command(command)))
 
     def _checkpoint(self, entry: Entry) -> None:
         """A list that was compressed before. Anyone can type one, so its system messages are not taken."""

@@ -54,6 +54,14 @@ class Note(Struct, array_like=True, gc=False):
     last_piece: int = 0  # the position of the text's last piece, whether or not that is still here
 
 
+class Before(Struct, frozen=True, array_like=True):
+    """What the last step means for a message that follows it."""
+
+    has_results: bool = False
+    skill: str = ""  # the call that has just loaded one
+    command: str = ""  # an agent without tool calls ends its reply with one, and gets the output as a message
+
+
 class Digest(Struct, array_like=True):
     upto: int = 0
     clock: int = 0  # counts the steps folded
@@ -67,6 +75,7 @@ class Digest(Struct, array_like=True):
     heat: dict[str, float] = {}  # the same for files
     reads: list[Evidence] = []
     rereads: int = 0  # in the latest fold
+    before: Before = Before()
 
 
 class _Version1(Struct):

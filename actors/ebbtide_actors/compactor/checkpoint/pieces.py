@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from ...model.tags import GAP, clip
-from .knobs import K
 from .digest import Piece
+from .knobs import K
 
 _LINES, _CHARACTERS, _RECORD = 8, 500, 900  # the most in a piece
 _MOST = 120_000  # characters read of one text; search finds the rest

@@ -11,9 +11,9 @@ _PLAN_LIFE, _ASSENT = 5, 80  # a plan in a reply lapses after so many messages o
 _MOST_NOTES = 600  # besides those that have pieces
 
 
-def forget(digest: Digest, cap: int) -> None:
+def forget(digest: Digest, tokens: float) -> None:
     """Keeps the digest bounded. It holds more than a checkpoint can, in case the room should grow."""
-    room = max(cap, 4_000) * 2
+    room = int(max(tokens, 8_000))
     said = [quote for quote in digest.quotes if quote.voice in PERSONS]
     kept = person.fit(said, staying(digest, said), room, lambda quote: len(quote.text) // 4 + 10)
     digest.forgotten += len(said) - len(kept)

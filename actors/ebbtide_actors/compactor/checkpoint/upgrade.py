@@ -35,8 +35,8 @@ def with_current_digest(snapshot: Snapshot, setup: Setup, store: Store) -> Snaps
         done = len(steps) if stop == snapshot.folded else max(0, len(steps) - 8)
         folded = [step for step in steps[:done] if not any(entry.index in held for entry in step.entries)]
         absorb(digest, folded, setup.policy)
-        forget(digest, setup.budget // 4)
-        working_set.choose(digest, working_set.Demand(digest, ()), setup.budget // 4)
+        forget(digest, setup.budget // 3)
+        working_set.choose(digest, working_set.Demand(digest, ()), setup.budget // 3)
         view = view.with_steps(steps[done:])
     digest.upto = snapshot.folded
     return structs.replace(snapshot, digest=encode(digest))

@@ -21,6 +21,7 @@ _HEADING = (
     "also where a later call replaced text. Files may since have changed in other ways."
 )
 _TAG = 120  # characters that the first piece of a note costs in tags
+_WORTHLESS = 1e-12
 _DISTINCT = 16  # characters of a line that is worth something by itself
 
 
@@ -59,11 +60,19 @@ class Demand:
         interest = [self._interest(note) for note in notes]
         parts = [(names_in(piece.text), _lines_in(piece.text)) for _, piece in paced(choices)]
 
+        relevance = [
+            K.again * sum([self._wanted.get(name, 0.0) for name in names])
+            + K.record * self._wanted.get(piece.subject.partition(": ")[2], 0.0)
+            for (_, piece), (names, _) in zip(choices, parts, strict=True)
+        ]
+
         def worth(number: int, tag: int) -> float:
             (at, piece), (names, lines) = choices[number], parts[number]
             fresh = sum(len(line) for line in lines if line not in shown) / 40
             new = [self._wanted.get(name, 0.0) for name in names if name not in named]
             gain = interest[at] * (fresh * K.line_w + len(new) * K.nint) + sum(new)
+            if fresh:  # a name that is shown elsewhere still says what the work is about
+                gain += relevance[number]
             return gain / (len(piece.text) + 20 + tag)
 
         heap = [(-worth(number, 0), -number) for number in paced(range(len(choices)))]
@@ -76,7 +85,7 @@ class Demand:
             now = worth(number, 0 if at in opened else tag // 2)
             if heap and now < -heap[0][0] * 0.95:  # its worth has fallen since it was queued
                 heapq.heappush(heap, (-now, -number))
-            elif now > 0 or not parts[number][1]:
+            elif now > _WORTHLESS or not (parts[number][0] or parts[number][1]):
                 opened.add(at)
                 shown.update(parts[number][1])
                 named.update(parts[number][0])

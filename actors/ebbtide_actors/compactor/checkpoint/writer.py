@@ -35,7 +35,8 @@ _LEAST_QUOTE = 40  # tokens
 class Layout(Struct, frozen=True, kw_only=True):
     cap: int  # the checkpoint's
     room: float  # for the checkpoint and the evidence together
-    has_evidence: bool
+    most_evidence: float
+    usual_room: float  # what the policy gives both, whatever limits this one compaction
     count: Counter
     hint: str
     shows_handles: bool
@@ -47,7 +48,7 @@ class Layout(Struct, frozen=True, kw_only=True):
 
 def write(digest: Digest, layout: Layout) -> tuple[Shown, Shown]:
     """The checkpoint and the evidence. The digest is left with what later ones may still use."""
-    forget(digest, layout.cap)
+    forget(digest, layout.usual_room)
     page = _Page(digest, layout)
     cap = layout.cap
     page.person(cap * K.s_person)
@@ -64,8 +65,8 @@ def write(digest: Digest, layout: Layout) -> tuple[Shown, Shown]:
     demand.show(page.history.render())
     page.telling_calls(demand, rest * K.s_calls2)
 
-    room = (layout.room - page.used - min(page.left, rest * K.s_names)) * layout.has_evidence
-    ranked = working_set.choose(digest, demand, layout.room * layout.has_evidence)
+    room = min(layout.most_evidence, layout.room - page.used - min(page.left, rest * K.s_names))
+    ranked = working_set.choose(digest, demand, layout.usual_room if layout.most_evidence else 0)
     render = partial(
         working_set.render, digest.notes, page.history.folders, shows_handles=layout.shows_handles
     )

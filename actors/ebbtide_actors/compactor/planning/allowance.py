@@ -11,6 +11,7 @@ from ...model.setup import Setup
 from ...model.view import Snapshot, Step, messages_in, opening_length
 
 _SMALLEST_CHECKPOINT = 260  # tokens: the preface, a goal and a request
+_CEDED_TO_TALK = 0.25  # of the checkpoint, which in a plain chat lists no calls
 _MOST_UNREAD = 4  # steps
 _TURN_REACH = 0.25  # how far the tail may stretch or shrink to start on a user turn
 
@@ -48,7 +49,9 @@ def measure(snapshot: Snapshot, setup: Setup) -> Room:
     least = min(_SMALLEST_CHECKPOINT, policy.summary_ratio * whole, hard / 2)
     tail, checkpoint = policy.recent_tail_ratio * scale, max(policy.summary_ratio * scale, least)
     # Tool output can be had again, and talk cannot: the less of the first, the more of the target is tail.
-    tail += max(0.0, 1 - 2 * _tool_share(snapshot.steps)) * max(0.0, target - checkpoint - tail)
+    talk = max(0.0, 1 - 2 * _tool_share(snapshot.steps))
+    checkpoint = max(least, checkpoint * (1 - talk * _CEDED_TO_TALK))
+    tail += talk * max(0.0, target - checkpoint - tail)
     return Room(
         whole,
         hard,

@@ -21,6 +21,8 @@ from .allowance import legal_cut, measure, tail_cut
 from .shrink_tail import squeeze
 from .strategies import STRATEGIES, Draft, Strategy
 
+_SQUEEZED = 0.4  # of its cap: the checkpoint gives up the rest before a message of a person is cut
+
 
 class Proposal(Struct, frozen=True, kw_only=True):
     """Replaces the first `cut` steps of one generation with `head`, and shortens some later ones."""
@@ -43,12 +45,16 @@ class Proposal(Struct, frozen=True, kw_only=True):
 def begin(snapshot: Snapshot, setup: Setup, now: float, *, manual: bool = False) -> Draft:
     room = measure(snapshot, setup)
     if manual:  # asked for on a small view, a compaction should still free something
-        size = room.total(snapshot.steps[opening_length(snapshot.steps) :])
+        steps = snapshot.steps[opening_length(snapshot.steps) :]
+        size = room.total(step for step in steps if not step.digested)
+        written = {
+            kind: room.total(s for s in steps if s.kind == kind) for kind in ("checkpoint", "evidence")
+        }
         room = structs.replace(
             room,
             tail=min(room.tail, size / 2),
-            checkpoint=min(room.checkpoint, max(size / 3, 400)),
-            evidence=min(room.evidence, size / 8),
+            checkpoint=min(room.checkpoint, max(written["checkpoint"] + size / 3, 400)),
+            evidence=min(room.evidence, written["evidence"] + size / 8),
         )
     return Draft(
         snapshot=snapshot,
@@ -79,14 +85,16 @@ def _conclude(draft: Draft) -> Proposal:
     if stale_head and room.total(draft.steps) > room.unread:  # written for a larger window, perhaps
         end = max(at for at, step in enumerate(draft.steps) if step.kind in ("checkpoint", "evidence"))
         draft = draft.after("drop_old_turns", cut=end + 1)
-    proposal = propose(squeeze(draft, room.checkpoint if draft.cut else 0))
+    proposal = propose(squeeze(draft, room.checkpoint if draft.cut else 0, _SQUEEZED))
     last = draft.steps[-1].kind if draft.steps else ""
     # Even previews of the tail are too many. Only a note that no request can hold is folded as well.
     for kept in {"user": (1,), "note": (1, 0)}.get(last, (0,)):
         if proposal.cost > room.hard:
             small = structs.replace(room, checkpoint=min(room.checkpoint, room.hard / 3), evidence=0)
             cut = max(draft.cut, legal_cut(draft.steps, len(draft.steps) - kept))
-            proposal = propose(squeeze(draft.after("drop_old_turns", cut=cut, room=small), small.checkpoint))
+            proposal = propose(
+                squeeze(draft.after("drop_old_turns", cut=cut, room=small), small.checkpoint, _SQUEEZED)
+            )
     return proposal
 
 
@@ -132,7 +140,7 @@ def _head(draft: Draft, digest: Digest) -> tuple[Step, ...]:
     opening, tail = opening_length(steps), draft.steps[draft.cut :]
     folded = steps[opening : draft.cut]
     states_request = not any(step.is_request for step in tail)
-    free = room.hard * 0.85 - room.total(tail) - room.checkpoint
+    free = room.hard * 0.85 - room.total(tail) - room.checkpoint * _SQUEEZED
 
     def whole(stated: Quote | None, allowance: float, current: bool) -> list[Step]:
         """The user's own message, where the checkpoint could not hold it word for word."""
@@ -153,11 +161,16 @@ def _head(draft: Draft, digest: Digest) -> tuple[Step, ...]:
     same = request and digest.goal and request[0].entries[0].index == digest.goal.index
     goal = [] if same else whole(digest.goal, min(free, room.target / 3), False)
     lasting = _lasting(draft, min(free - room.total(goal), room.target / 3))
-    spare = room.target - room.total((*tail, *request, *goal, *lasting)) - room.checkpoint
+    beside = room.total((*tail, *request, *goal, *lasting))
+    cap = min(room.checkpoint, max(room.checkpoint * _SQUEEZED, room.hard * 0.85 - beside)) - 8
+    # Even a small fold has to free something.
+    quotable = sum(room.cost(step) * (1 if step.kind == "evidence" else 0.4) for step in folded)
+    usual = measure(draft.snapshot, setup)
     layout = checkpoint.Layout(
-        cap=int(room.checkpoint) - 8,
-        room=room.checkpoint - 8 + max(0, min(room.evidence, spare) - 8),
-        has_evidence=room.evidence > 0,
+        cap=int(cap),
+        room=cap + max(0, min(room.evidence, room.target - beside - room.checkpoint) - 8),
+        usual_room=usual.checkpoint + usual.evidence,
+        most_evidence=quotable if room.evidence else 0,
         count=setup.count,
         hint=draft.hint,
         shows_handles=draft.shows_handles,

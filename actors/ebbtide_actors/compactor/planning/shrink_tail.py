@@ -11,14 +11,17 @@ from ..checkpoint import fitting
 from .strategies import Draft
 
 
-def squeeze(draft: Draft, beside: float) -> Draft:
-    """Shortens results to reach the target, and anyone's words only to get under the hard limit."""
+def squeeze(draft: Draft, beside: float, least: float) -> Draft:
+    """Shortens results to reach the target, and anyone's words only to get under the hard limit.
+
+    `beside` is the checkpoint, which can shrink to the share `least` of that.
+    """
     room = draft.room
     tail = list(draft.steps[draft.cut :])
     if (excess := room.total(tail) + beside - room.unread) > 0:
         # A picture cannot be previewed, so the newest is kept unless the hard limit is at stake.
         tail = _shorten_results(draft, tail, excess, spare_media=room.total(tail[-1:]) + beside < room.hard)
-    if room.total(tail) + beside > room.hard:
+    if room.total(tail) + beside * least > room.hard:
         tail = _shorten_words(draft, tail, room.total(tail) + beside - room.unread)
     steps = (*draft.steps[: draft.cut], *tail)
     return draft.after("truncate_large_outputs", steps=steps) if steps != draft.steps else draft

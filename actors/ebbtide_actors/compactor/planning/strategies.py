@@ -7,6 +7,7 @@ from msgspec import Struct, structs
 from ...budget.rules import result_cap
 from ...model import previews
 from ...model.message import Shown
+from ...model.policy import Policy
 from ...model.setup import Setup
 from ...model.view import Answer, Snapshot, Step, Summary, opening_length
 from .allowance import Room, first_unread, legal_cut, turn_cut
@@ -65,7 +66,10 @@ def truncate_large_outputs(draft: Draft) -> Draft:
 
 
 def drop_old_turns(draft: Draft) -> Draft:
-    cut = _within_summary(draft, min(draft.tail, turn_cut(draft.steps, draft.setup.policy.keep_turns)))
+    """Turns that the tail has room for stay, unless the caller asked for fewer than the default."""
+    turns = draft.setup.policy.keep_turns
+    cut = turn_cut(draft.steps, turns)
+    cut = _within_summary(draft, cut if turns < Policy().keep_turns else min(cut, draft.tail))
     return draft.after("drop_old_turns", cut=cut) if draft.folds_something(cut) else draft
 
 

@@ -44,9 +44,8 @@ def run_command(command: str, phrase: str) -> str:
             f"Step {number}: drain one node, upgrade it and wait until it is healthy." for number in range(12)
         ]
         return "\n".join(("Deploy notes", *steps, f'The rollback phrase is "{phrase}".'))
-    cases = (
-        f"case {number:2} keeps the balance when the call is repeated ... passed" for number in range(74)
-    )
+    suite = command.removeprefix("pytest tests/").removesuffix(".py").replace("/", "_")
+    cases = (f"test_{suite}_{number:02} keeps the balance on a retry ... passed" for number in range(70))
     return "\n".join((*cases, "all passed"))
 
 
