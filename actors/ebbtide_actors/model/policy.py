@@ -47,9 +47,9 @@ class Policy(Struct, frozen=True, kw_only=True):
     compact_ratio: float = 0.84
     hard_ratio: float = 0.92
     target_ratio: float = 0.58
-    recent_tail_ratio: float = 0.06
-    summary_ratio: float = 0.20
-    evidence_ratio: float = 0.12
+    recent_tail_ratio: float = 0.05
+    summary_ratio: float = 0.18
+    evidence_ratio: float = 0.10
     hysteresis_ratio: float = 0.08
     min_recent_messages: int = 4
     keep_turns: int = 20
@@ -84,12 +84,12 @@ class Policy(Struct, frozen=True, kw_only=True):
         """Compacts early, for the bill. `changes` override its fields, as `Policy` checks them."""
         preset: dict[str, Any] = {
             "working_tokens": 100_000,
-            "warning_ratio": 0.33,
-            "compact_ratio": 0.36,
-            "target_ratio": 0.22,
+            "warning_ratio": 0.43,
+            "compact_ratio": 0.47,
+            "target_ratio": 0.25,
             "recent_tail_ratio": 0.02,
-            "summary_ratio": 0.13,
-            "evidence_ratio": 0.03,
+            "summary_ratio": 0.12,
+            "evidence_ratio": 0.02,
         }
         return cls(**preset | changes)
 

@@ -43,7 +43,7 @@ def quote(tag: str, text: str, **attributes: object) -> str:
 
 
 def _attribute(value: object) -> str:
-    return " ".join(str(value)[:200].split()).replace('"', "&quot;").replace("<", "&lt;").replace(">", "&gt;")
+    return " ".join(str(value)[:600].split()).replace('"', "&quot;").replace("<", "&lt;").replace(">", "&gt;")
 
 
 def clip(text: str, characters: int) -> str:

@@ -148,15 +148,13 @@ class _Reader:
             digest.goal = said
 
     def _notice(self, entry: Entry, text: str, command: str) -> None:
-        if not self._has_replied or _STANDING.match(text):
-            self._quote(Quote(entry.index, "instructions", text))
-        note = Note(
-            "notice", entry.index, self._digest.clock, f"message {entry.index}", entry.handle(OWN_TEXT)
-        )
+        source = clip(" ".join(command.split()), 200) or f"message {entry.index}"
+        note = Note("notice", entry.index, self._digest.clock, source, entry.handle(OWN_TEXT))
         note.files = files_in(command)
         tell(note, Result("", text, {}, media=entry.message.media))
         if not self._has_replied or _STANDING.match(text):
-            note.told, note.is_check, note.kind = "", False, "input"
+            self._quote(Quote(entry.index, "instructions", text))
+            note.kind, note.told, note.is_check = "instructions", "", False
         elif not note.told:
             note.told = clip(text, 200)
         self._traces.append(Trace([note], rewrites=by_command(command)))

@@ -57,7 +57,7 @@ def trace(step: Step, answer: Answer, at: int, policy: Policy) -> Trace:
         refused = not reads and shapes.is_refusal(result.text)
         instructs = found.loads_skill or shapes.is_instructions(result.text, files)
         if asked or refused:
-            question = f"{call.name[:80]}({clip(target, 180)})"
+            question = f"{call.name[:80]}({clip(shapes.questions_in(fields) or target, _TARGET)})"
             found.quotes.append(Quote(index, "answer", result.text, question))
             found.notes.clear()
         elif instructs and len(result.text) > _LEAST_INSTRUCTIONS and not (result.is_error or changes):

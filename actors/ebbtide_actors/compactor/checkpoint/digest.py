@@ -37,9 +37,9 @@ class Piece(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Note(Struct, array_like=True, gc=False):
-    """A call with its result, the text that a call carried, or an application's notice."""
+    """A call with its result, the text that a call carried, or an application's message."""
 
-    kind: Literal["call", "input", "notice"]
+    kind: Literal["call", "input", "notice", "instructions"]
     index: int
     at: int  # on the digest's clock
     source: str

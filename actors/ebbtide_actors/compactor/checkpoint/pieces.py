@@ -8,7 +8,6 @@ import msgspec
 
 from ...model.tags import GAP, clip
 from .digest import Piece
-from .knobs import K
 
 _LINES, _CHARACTERS, _RECORD = 8, 500, 900  # the most in a piece
 _MOST = 120_000  # characters read of one text; search finds the rest
@@ -17,10 +16,11 @@ _LINE_NUMBER = re.compile(r"^ *\d+(?:\t|→|: |\| ?|$)", re.MULTILINE)
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _ENVELOPE = re.compile(r"(?:[^\n]+\n){1,7}?Output:(?:\n|$)")
 _STATUS = re.compile(r"^(?!Command:).*(?:exit|running|timed out).*\n", re.MULTILINE | re.IGNORECASE)
-_FAILURE = re.compile(
-    r"(?:[Ee]xit(?:ed with)?[ _](?:code|status)|returncode)\W{1,3}[1-9]|\b[1-9]\d* (?:fail|errors?\b)"
-    r"|^\W*(?:FAIL|ERROR|Traceback|panic:|fatal:|(?:\w+\.)*\w*(?:Error|Exception):)|\berror(?::|\[| TS\d)"
-    r"|^[^\n]{0,40}\b(?:failed|not found|Could not find|No such file)\b"
+_FAILURE = re.compile(  # after a quotation mark, such words are more likely source code
+    r"(?:[Ee]xit(?:ed with)?[ _](?:code|status)|returncode)\W{1,3}[1-9]|\berror TS\d"
+    r"|^\W*(?:FAIL|ERROR|Traceback|panic:|fatal:|(?:\w+\.)*\w*(?:Error|Exception):)"
+    r'|^[^"\n]{0,200}(?:\berror[:\[]|\b[1-9]\d* (?:fail|errors?\b))'
+    r'|^[^"/#\n]{0,40}\b(?:failed|not found|Could not find|No such file)\b'
 )
 _PASS = re.compile(r"\b\d+ (?:tests? )?pass|^ok\s|^PASS\b|^OK\b|^Ran \d+ tests")
 # Plain words, which are quick to look for.
@@ -61,7 +61,7 @@ def _chunks(text: str) -> Iterator[str]:
     lines: list[str] = []
     size = 0
     for line in text.strip("\n").split("\n") if text.strip() else ():
-        if len(lines) >= K.lines or (lines and size + len(line) > _CHARACTERS):
+        if len(lines) >= _LINES or (lines and size + len(line) > _CHARACTERS):
             yield "\n".join(lines)
             lines, size = [], 0
         start = 0

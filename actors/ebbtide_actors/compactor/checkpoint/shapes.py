@@ -42,6 +42,13 @@ def asks_a_person(call: Call, fields: dict[str, Any]) -> bool:
     return offers_a_choice or (asks and bool(words & (_PEOPLE | {"approval", "clarification"})))
 
 
+def questions_in(fields: dict[str, Any]) -> str:
+    """Without the options on offer, of which the answer names one."""
+    listed = fields.get("questions")
+    items = listed if isinstance(listed, list) else []
+    return " ".join(str(item.get("question", "")) for item in items if isinstance(item, dict)).strip()
+
+
 def is_refusal(result: str) -> bool:
     return bool(_REFUSAL.search(result, 0, 120)) and result.count("\n") < 20
 

@@ -5,10 +5,12 @@ from collections.abc import Iterable, Sequence
 from ...kernel.threads import breathe
 from ...model.view import Step
 from .digest import Digest, Note
-from .knobs import K
 from .names import entry_names, files_in, names_in
 
-_MOST_NAMES, _MOST_FILES = 4_000, 200
+_MOST_NAMES, _MOST_FILES = 3_000, 200
+_NAME_LIFE, _FILE_LIFE = 80, 25  # steps, after which a use counts half
+_SAID = 5.0  # a name that someone used, against one that a result showed
+_LISTING = 30  # names
 
 
 def faded(age: float, half_life: float) -> float:
@@ -18,16 +20,16 @@ def faded(age: float, half_life: float) -> float:
 
 def score(digest: Digest, steps: Sequence[Step], calls: Iterable[Note]) -> None:
     """Adds `steps`, which the digest's clock has counted already."""
-    fade = faded(len(steps), K.name_life)
+    fade = faded(len(steps), _NAME_LIFE)
     names = {name: worth * fade for name, worth in digest.names.items()}
     _add_names(names, steps)
     # Room is in tokens, and names led by digits are seldom used again.
     value = {name: worth / (len(name) + (8 if name > ":" else 32)) for name, worth in names.items()}
     digest.names = _best(names, value, _MOST_NAMES)
-    fade = faded(len(steps), K.file_life)
+    fade = faded(len(steps), _FILE_LIFE)
     heat = {file: worth * fade for file, worth in digest.heat.items()}
     for note in calls:
-        _add_files(heat, note.files, faded(digest.clock - note.at, K.file_life))
+        _add_files(heat, note.files, faded(digest.clock - note.at, _FILE_LIFE))
     digest.heat = _best(heat, heat, _MOST_FILES)
 
 
@@ -37,9 +39,9 @@ def with_tail(digest: Digest, tail: Sequence[Step]) -> tuple[dict[str, float], d
     _add_names(names, tail)
     for step in tail:
         for call in step.calls:
-            _add_files(heat, files_in(call.plain_arguments()[:400]), K.tail_heat)
+            _add_files(heat, files_in(call.plain_arguments()[:400]), 1.0)
         if step.kind == "user":
-            _add_files(heat, files_in(step.entries[0].message.text), K.tail_heat)
+            _add_files(heat, files_in(step.entries[0].message.text), 1.0)
     return names, heat
 
 
@@ -55,13 +57,13 @@ def _add_files(heat: dict[str, float], files: Sequence[str], worth: float) -> No
 
 def _add_names(names: dict[str, float], steps: Sequence[Step]) -> None:
     for position, step in enumerate(steps, 1):
-        recency = faded(len(steps) - position, K.name_life)
+        recency = faded(len(steps) - position, _NAME_LIFE)
         groups = [(names_in(step.shown.text), 1.0)] if step.kind == "note" and step.shown else []
         for entry in dict.fromkeys(step.all_entries()):
-            groups += zip(entry_names(entry), (K.said, 1.0), strict=True)
+            groups += zip(entry_names(entry), (_SAID, 1.0), strict=True)
         for group, weight in groups:
             # One name in a long listing is less likely to matter than one in a short answer.
-            worth = weight * recency / (1 + len(group) / K.group) ** 0.5
+            worth = weight * recency / (1 + len(group) / _LISTING) ** 0.5
             for name in group:
                 names[name] = names.get(name, 0.0) + worth
         if position % 8 == 0:

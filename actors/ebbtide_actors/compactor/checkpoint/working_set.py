@@ -1,6 +1,7 @@
 """The working set: which pieces of earlier calls and results are worth their room, and how they are shown."""
 
 import heapq
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
@@ -11,7 +12,6 @@ from . import usage
 from .calls import describe
 from .digest import Digest, Note, Piece
 from .folders import Folders
-from .knobs import K
 from .names import entry_names, names_in
 
 Choice = tuple[int, Piece]  # with the position of its note
@@ -21,6 +21,10 @@ _HEADING = (
     "also where a later call replaced text. Files may since have changed in other ways."
 )
 _TAG = 120  # characters that the first piece of a note costs in tags
+# Weights, tuned with `benchmarks.quality.memory`. Halving or doubling one changes little.
+_NAME, _RECENCY, _HEAT, _WRITTEN = 4.0, 2.0, 0.5, 2.0
+_HALF_LIFE = 25  # steps
+_KEPT = 6  # characters that the digest keeps for each token of room
 _WORTHLESS = 1e-12
 _DISTINCT = 16  # characters of a line that is worth something by itself
 
@@ -30,7 +34,7 @@ class Demand:
 
     def __init__(self, digest: Digest, tail: Sequence[Step]) -> None:
         names, self._heat = usage.with_tail(digest, tail)
-        self._wanted = {name: worth**K.name_p * K.name_w for name, worth in names.items()}
+        self._wanted = {name: worth * _NAME for name, worth in names.items()}
         self._clock = digest.clock
         self._names: set[str] = set()
         self._lines: set[str] = set()
@@ -50,9 +54,9 @@ class Demand:
     def _interest(self, note: Note) -> float:
         """How likely a line of this note is to be needed: by its age, and by how lately its file was used."""
         heat = max((self._heat.get(usage.short_name(file), 0.0) for file in note.files), default=0.0)
-        age = usage.faded(self._clock - note.at, K.piece_life)
-        interest = K.rec_w * age + K.heat_w * heat**K.heat_p * (K.base + age) ** K.ctx
-        return float(interest * (K.written_w if note.kind == "input" else 1))
+        recency = usage.faded(self._clock - note.at, _HALF_LIFE)
+        interest = _RECENCY * recency + _HEAT * math.sqrt(heat * (recency + 0.05))
+        return interest * (_WRITTEN if note.kind == "input" else 1)
 
     def ranked(self, notes: Sequence[Note], choices: Sequence[Choice], tag: int = _TAG) -> Iterator[Choice]:
         """Best first, by what each adds to those before it for its size. It leaves the demand as it is."""
@@ -60,19 +64,13 @@ class Demand:
         interest = [self._interest(note) for note in notes]
         parts = [(names_in(piece.text), _lines_in(piece.text)) for _, piece in paced(choices)]
 
-        relevance = [
-            K.again * sum([self._wanted.get(name, 0.0) for name in names])
-            + K.record * self._wanted.get(piece.subject.partition(": ")[2], 0.0)
-            for (_, piece), (names, _) in zip(choices, parts, strict=True)
-        ]
-
         def worth(number: int, tag: int) -> float:
             (at, piece), (names, lines) = choices[number], parts[number]
             fresh = sum(len(line) for line in lines if line not in shown) / 40
             new = [self._wanted.get(name, 0.0) for name in names if name not in named]
-            gain = interest[at] * (fresh * K.line_w + len(new) * K.nint) + sum(new)
-            if fresh:  # a name that is shown elsewhere still says what the work is about
-                gain += relevance[number]
+            gain = interest[at] * (fresh + len(new)) + sum(new)
+            if fresh and piece.subject:  # its id may be shown elsewhere, but its values are not
+                gain += self._wanted.get(piece.subject.partition(": ")[2], 0.0) / 4
             return gain / (len(piece.text) + 20 + tag)
 
         heap = [(-worth(number, 0), -number) for number in paced(range(len(choices)))]
@@ -97,9 +95,9 @@ def _lines_in(text: str) -> list[str]:
 
 
 def choose(digest: Digest, demand: Demand, tokens: float) -> list[Choice]:
-    """The pieces, best first. The digest keeps a few times what `tokens` can show, and forgets the rest."""
+    """The pieces, best first. The digest keeps somewhat more than `tokens` can show, and forgets the rest."""
     choices = [(at, piece) for at, note in enumerate(digest.notes) for piece in note.pieces]
-    ranked, room = [], tokens * 4 * K.pool
+    ranked, room = [], tokens * _KEPT
     for choice in demand.ranked(digest.notes, choices) if room > 0 else ():
         if (room := room - len(choice[1].text)) < 0:
             break

@@ -18,13 +18,15 @@ from . import history, person, shapes, working_set
 from .digest import PERSONS, Digest, Note, Piece, Quote, Voice
 from .fitting import ceiling, first_items, shortened
 from .history import History
-from .knobs import K
 from .retention import current_request, forget, staying
 
 # Of the checkpoint's cap.
 QUOTE_SHARE = 0.3  # a longer goal or request stays in the view as its own message
 SUMMARY_SHARE = 0.3
-_PLAN_SHARE, _STATE_SHARE = 0.3, 0.06
+_PERSON, _PLAN_SHARE, _STATE_SHARE, _STANDING_SHARE = 0.8, 0.3, 0.06, 0.25
+_LAST_SHARE = 0.35  # of what those leave, for the last replies
+# Of the room that then remains, the evidence's included.
+_OLDER_REPLIES, _LATEST_CALLS, _TELLING_CALLS, _CHATTER_SHARE, _NAMES = 0.04, 0.06, 0.12, 0.02, 0.07
 _REPLIES: tuple[Voice, ...] = ("reply", "proposal")
 _STANDING: tuple[Voice, ...] = ("operator", "instructions")
 _CHATTER: tuple[Voice, ...] = ("chatter",)
@@ -51,21 +53,21 @@ def write(digest: Digest, layout: Layout) -> tuple[Shown, Shown]:
     forget(digest, layout.usual_room)
     page = _Page(digest, layout)
     cap = layout.cap
-    page.person(cap * K.s_person)
+    page.person(cap * _PERSON)
     page.plans(cap * _PLAN_SHARE)
     page.state(max(cap * _STATE_SHARE, 60))
     page.summary(cap * SUMMARY_SHARE)
-    page.quotes(_STANDING, min(cap * K.s_instr, page.left * 0.4))
-    page.quotes(_REPLIES, page.left * K.s_last, _LAST_REPLIES)
+    page.quotes(_STANDING, min(cap * _STANDING_SHARE, page.left * 0.4))
+    page.quotes(_REPLIES, page.left * _LAST_SHARE, _LAST_REPLIES)
     rest = layout.room - page.used
-    page.newest(_REPLIES, rest * K.s_replies)
-    page.calls(rest * K.s_calls)
-    page.newest(_CHATTER, rest * K.s_chatter)
+    page.newest(_REPLIES, rest * _OLDER_REPLIES)
+    page.calls(rest * _LATEST_CALLS)
+    page.newest(_CHATTER, rest * _CHATTER_SHARE)
     demand = working_set.Demand(digest, layout.tail)
     demand.show(page.history.render())
-    page.telling_calls(demand, rest * K.s_calls2)
+    page.telling_calls(demand, rest * _TELLING_CALLS)
 
-    room = min(layout.most_evidence, layout.room - page.used - min(page.left, rest * K.s_names))
+    room = min(layout.most_evidence, layout.room - page.used - min(page.left, rest * _NAMES))
     ranked = working_set.choose(digest, demand, layout.usual_room if layout.most_evidence else 0)
     render = partial(
         working_set.render, digest.notes, page.history.folders, shows_handles=layout.shows_handles
@@ -201,7 +203,7 @@ class _Page:
             demand.show(line)
 
     def _is_open(self, at: int) -> bool:
-        return self._digest.notes[at].kind != "input" and at not in self.history.lines
+        return self._digest.notes[at].kind in ("call", "notice") and at not in self.history.lines
 
     def _list(self, positions: Iterable[int], room: float, in_full: bool = False) -> list[str]:
         room, listed = min(room, self.left), []
@@ -224,6 +226,6 @@ class _Page:
             for at in sorted(self.history.lines)[: int(-left // 20) + 1]:
                 del self.history.lines[at]
             left = self.cap - count(self.history.render()) - 2
-        room = min(left, self._layout.room * K.s_names * 2)
+        room = min(left, self._layout.room * _NAMES * 2)
         listed, _ = first_items(names, lambda kept: wrap("exact-names", " ".join(kept)), room, count)
         self.history.names = listed.text
