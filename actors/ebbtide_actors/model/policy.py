@@ -48,8 +48,8 @@ class Policy(Struct, frozen=True, kw_only=True):
     hard_ratio: float = 0.92
     target_ratio: float = 0.58
     recent_tail_ratio: float = 0.05
-    summary_ratio: float = 0.18
-    evidence_ratio: float = 0.10
+    summary_ratio: float = 0.17
+    evidence_ratio: float = 0.09
     hysteresis_ratio: float = 0.08
     min_recent_messages: int = 4
     keep_turns: int = 20
@@ -89,7 +89,7 @@ class Policy(Struct, frozen=True, kw_only=True):
             "target_ratio": 0.25,
             "recent_tail_ratio": 0.02,
             "summary_ratio": 0.12,
-            "evidence_ratio": 0.02,
+            "evidence_ratio": 0.01,
         }
         return cls(**preset | changes)
 

@@ -15,11 +15,12 @@ from ...model.tags import CHECKPOINT_OPENING, clip
 from ...model.view import Step
 from . import evidence, person, shapes, usage
 from .calls import Trace, tell, trace
-from .digest import Before, Digest, Note, Quote, Voice
+from .digest import Before, Digest, Note, Piece, Quote, Voice
 from .names import files_in
 from .rewrites import Later, by_command
 
 _MOST_TOOLS, _MOST_CHANGED = 200, 60
+_MOST_PIECES = 3_000  # the newest; about 250,000 tokens, which bounds the work in a very large window
 _LONGEST_QUOTE = 200_000  # characters
 _LEAST_SKILL = 400  # characters; shorter words after a skill's call are more likely a person's
 _STATED_GOAL = re.compile(r"(?:^|(?<=[.!?\]>] ))[ \t]*User request:\s*", re.MULTILINE)
@@ -62,6 +63,7 @@ def _still_true(known: Sequence[Note], traces: Sequence[Trace], coming: Sequence
     later, kept, latest = Later(), list[Note](), dict[tuple[str, str], Note]()
     for found in reversed(coming):
         later.add(found.rewrites, found.records)
+    room = _MOST_PIECES
     asked_again = {note.key for found in coming for note in found.notes if note.handle and note.key}
     for number, found in enumerate(reversed([*(Trace([note]) for note in known), *traces])):
         for note in reversed(found.notes):
@@ -70,8 +72,10 @@ def _still_true(known: Sequence[Note], traces: Sequence[Trace], coming: Sequence
                 continue
             if note.key in asked_again:
                 note.pieces, note.told, note.is_check = (), "", False
+            note.pieces = note.pieces[: max(0, room)]
+            room -= len(note.pieces)
             texts = ((piece, later.still_true(note, piece.text, piece.subject)) for piece in note.pieces)
-            note.pieces = tuple(structs.replace(piece, text=text) for piece, text in texts if text)
+            note.pieces = tuple([Piece(piece.position, text, piece.subject) for piece, text in texts if text])
             if note.told and not note.is_check:
                 note.told = later.still_true(note, note.told)
             kept.append(note)

@@ -12,17 +12,24 @@ from .digest import Quote
 
 T = TypeVar("T")
 
+_SAMPLED_FROM, _WINDOWS, _WINDOW = 8_000, 20, 200  # characters, and how many windows
+
 
 def first_items(
     items: Sequence[T], render: Callable[[Sequence[T]], str], tokens: float, count: Counter
 ) -> tuple[Shown, int]:
-    """Renders as many of the first items as fit. Sizes are tried first, since counting is the slow part."""
-    kept = len(items)
+    """Renders as many of the first items as fit. Counting is the slow part, so a sample finds the size."""
+    kept, rate = len(items), 0.0
     while kept and tokens > 0:
         text = render(items[:kept])
-        counted = len(text) // 4 if len(text) > tokens * 6 else count(text)
+        if not rate and len(text) > _SAMPLED_FROM:
+            starts = range(0, len(text) - _WINDOW, len(text) // _WINDOWS)
+            rate = count("".join(text[at : at + _WINDOW] for at in starts)) / (len(starts) * _WINDOW)
+        counted = len(text) * rate
         if counted <= tokens:
-            return Shown(text, counted + 1), kept
+            if (counted := count(text)) <= tokens:
+                return Shown(text, counted + 1), kept
+            rate = counted / len(text)
         kept = min(kept - 1, int(kept * tokens / counted * 0.99 + 0.5))
     return Shown("", 0), 0
 

@@ -23,18 +23,18 @@ def words_in(text: str) -> list[str]:
 
 def names_in(text: str) -> list[str]:
     """Words of 6 to 80 characters with a digit, an inner capital, `_`, `.` or `-`, in order of first use."""
-    found: dict[str, None] = {}
-    for start in range(0, min(len(text), _MOST), _SLICE):
-        if start:
-            breathe()
-        words = words_in(text[start : start + _SLICE + 80])
-        longer = [word.strip(".-") for word in dict.fromkeys(words[1:] if start else words) if len(word) > 5]
-        found |= {
-            word: None
-            for word in longer
-            if not (word.isalpha() and (word.islower() or word.istitle())) and 5 < len(word) < 81
-        }
-    return list(found)
+    words = dict.fromkeys(words_in(text[: _SLICE + 80]))
+    for start in range(_SLICE, min(len(text), _MOST), _SLICE):
+        breathe()
+        words |= dict.fromkeys(words_in(text[start : start + _SLICE + 80])[1:])
+    names = [
+        name
+        for word in words
+        if len(word) > 5
+        and not ((name := word.strip(".-")).isalpha() and (name.islower() or name.istitle()))
+        and 5 < len(name) < 81
+    ]
+    return list(dict.fromkeys(names))
 
 
 def files_in(text: str) -> tuple[str, ...]:

@@ -62,11 +62,12 @@ class Demand:
         """Best first, by what each adds to those before it for its size. It leaves the demand as it is."""
         named, shown, opened = set(self._names), set(self._lines), set[int]()
         interest = [self._interest(note) for note in notes]
-        parts = [(names_in(piece.text), _lines_in(piece.text)) for _, piece in paced(choices)]
+        # Tuples of text, which the garbage collector soon stops looking at.
+        parts = [(tuple(names_in(piece.text)), _lines_in(piece.text)) for _, piece in paced(choices)]
 
         def worth(number: int, tag: int) -> float:
             (at, piece), (names, lines) = choices[number], parts[number]
-            fresh = sum(len(line) for line in lines if line not in shown) / 40
+            fresh = sum([len(line) for line in lines if line not in shown]) / 40
             new = [self._wanted.get(name, 0.0) for name in names if name not in named]
             gain = interest[at] * (fresh + len(new)) + sum(new)
             if fresh and piece.subject:  # its id may be shown elsewhere, but its values are not
@@ -90,8 +91,8 @@ class Demand:
                 yield choices[number]
 
 
-def _lines_in(text: str) -> list[str]:
-    return [line for line in map(str.strip, text.split("\n")) if len(line) >= _DISTINCT]
+def _lines_in(text: str) -> tuple[str, ...]:
+    return tuple([line for line in map(str.strip, text.split("\n")) if len(line) >= _DISTINCT])
 
 
 def choose(digest: Digest, demand: Demand, tokens: float) -> list[Choice]:

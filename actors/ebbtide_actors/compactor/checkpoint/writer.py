@@ -83,9 +83,7 @@ def write(digest: Digest, layout: Layout) -> tuple[Shown, Shown]:
         page.calls(page.left * 0.7)
         page.newest(_REPLIES + _CHATTER, page.left * 0.7)
     demand.show(f"{page.history.render()}\n{evidence.text}")
-    page.names([name for name in digest.names if demand.lacks(name)])
-    text = page.history.render()
-    return Shown(text, layout.count(text)), evidence
+    return page.finish([name for name in digest.names if demand.lacks(name)]), evidence
 
 
 class _Page:
@@ -218,8 +216,8 @@ class _Page:
         breathe()
         return listed
 
-    def names(self, names: Sequence[str]) -> None:
-        """Takes what an exact count leaves, since the sections were counted apart."""
+    def finish(self, names: Sequence[str]) -> Shown:
+        """Bare names take what an exact count leaves, since the sections were counted apart."""
         count = self._layout.count
         left = self.cap - count(self.history.render()) - 2
         while left < 0 and self.history.lines:
@@ -229,3 +227,4 @@ class _Page:
         room = min(left, self._layout.room * _NAMES * 2)
         listed, _ = first_items(names, lambda kept: wrap("exact-names", " ".join(kept)), room, count)
         self.history.names = listed.text
+        return Shown(self.history.render(), int(self.cap - left) + listed.tokens)
