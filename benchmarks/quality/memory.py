@@ -28,7 +28,8 @@ from .cliff import cliff, play
 WINDOW, SMALL_WINDOW = 128_000, 8_000
 HELD_OUT = ("claude-code-03", "claude-code-09", "codex-03")  # the defaults were not tuned on these
 THRESHOLDS = (45_000, 64_000, 96_000, 128_000, 160_000)
-PEER_SETTINGS = ({"keep_thinking": True}, {"keep_thinking": False})
+# Its defaults, and the longer tails that served it best of the settings that were tried.
+PEER_SETTINGS = ({}, *({"keep_thinking": False, "keep_recent": steps} for steps in (10, 20)))
 
 Row = dict[str, Any]
 Run = tuple[float, dict[str, Share]]

@@ -181,7 +181,7 @@ async def test_a_set_ttl_is_used_only_where_it_is_offered(start, clock):
 @pytest.mark.parametrize(("pause", "triggers"), [(200, []), (400, ["cache-expired"])])
 async def test_an_expired_cache_makes_compaction_free(runtime, start, clock, pause, triggers):
     agent = await start(size=100, window=10_000)
-    await agent.fill(0.6, tokens=400)
+    await agent.fill(0.66, tokens=400)
     async with collected(runtime, CompactionApplied) as events:
         clock.now += pause
         await agent.exchange("Back again.")

@@ -50,7 +50,7 @@ async def test_no_outcome_is_stated_that_nobody_gave(runtime, format, result):
     checkpoint = await folded(agent)
     line = re.search(r"run\(probe\).*", checkpoint)[0]
     assert not re.search(r"-> (ok|error)", line)
-    assert len(result) > 100 or " ".join(result.split()) in line
+    assert len(result) > 100 or result.replace("\n", " ↵ ") in line
     assert 'run(flagged) -> error: "errors.py is missing"' in checkpoint
 
 
@@ -103,7 +103,7 @@ async def test_the_latest_failure_and_the_changed_files_outlast_later_calls(agen
     await agent.use(f"{prose(500)}\nFAILED test_pay.py::test_refund\n1 failed, 20 passed", path="pytest")
     await work(agent, 200)
     checkpoint = await agent.checkpoint()
-    assert re.search(r"run\(pytest\).*FAILED test_pay.py::test_refund 1 failed", checkpoint)
+    assert re.search(r"run\(pytest\).*FAILED test_pay.py::test_refund ↵ 1 failed", checkpoint)
     assert section(checkpoint, "changed-files") == "app/config.py"
 
 
@@ -159,6 +159,13 @@ async def test_a_records_values_stay_beside_their_labels_as_they_last_stood(agen
     assert "reservation_id: KC18K6\ncabin: business\nflights: [{flight_number: HAT700, price: 700}" in seen
     assert "reservation_id: NM1VX1\ncabin: economy\nflights: [{flight_number: HAT300, price: 300}" in seen
     assert "HAT100" not in section(seen, "evidence")
+
+
+async def test_repeated_lines_do_not_fill_the_evidence(agent):
+    await agent.use("Waiting...\n" * 900 + "Ready on port 8123.")
+    await folded(agent)
+    seen = await agent.sees()
+    assert "Ready on port 8123." in seen and seen.count("Waiting...") <= 16
 
 
 async def test_a_folder_that_many_calls_repeat_is_named_once(agent):

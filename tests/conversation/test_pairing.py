@@ -25,8 +25,8 @@ async def test_a_call_and_its_result_stay_or_go_together_wherever_the_tail_ends(
         )
         await agent.chat.compact()
         text = await agent.sees()
-        assert ("it worked" in text) == ("\nc1\n" in text)
-        kept.add("it worked" in text)
+        assert ("\nit worked\n" in text) == ("\nc1\n" in text)
+        kept.add("\nit worked\n" in text)
     assert kept == {True, False}
 
 

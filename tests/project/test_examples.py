@@ -169,3 +169,10 @@ async def test_bad_requests_are_refused(http):
     assert (await http.get("/chats/nobody/messages")).status_code == 404
     assert (await http.post("/chats/empty/messages", json={"text": ""})).status_code == 422
     assert (await http.post(f"/chats/{'x' * 5_000}/messages", json={"text": "Hi"})).status_code == 422
+
+
+def test_the_manual_shows_the_compaction_that_its_example_prints(tmp_path):
+    printed = subprocess.check_output([sys.executable, EXAMPLES / "compaction.py"], cwd=tmp_path, text=True)
+    assert (
+        "<conversation-checkpoint>" in printed and printed in (EXAMPLES.parent / "compaction.md").read_text()
+    )

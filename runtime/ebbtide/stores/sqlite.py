@@ -79,7 +79,7 @@ class _Sqlite(Database):
         asked = time.monotonic()
         with self._writing:
             if self._writer is None:
-                raise Outage("the store is closed, or was opened with read_only=True")
+                raise Outage("the store is closed or read-only")
             if self._locked_out > asked + WAIT_SECONDS / 2:  # the thread ahead has done the waiting
                 raise Stalled("the SQLite store failed: database is locked")
             while True:  # an announcement has an end

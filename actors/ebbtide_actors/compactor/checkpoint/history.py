@@ -51,7 +51,8 @@ class History:
 
     def line(self, note: Note, in_full: bool = False) -> str:
         """On one line, so that a result cannot pass for another call."""
-        told = " ".join((note.told if in_full else clip(note.told, SHORT + 40)).split())
+        lines = (note.told if in_full else clip(note.told, SHORT + 40)).splitlines()
+        told = " ↵ ".join(filter(None, map(str.strip, lines)))
         if note.kind == "notice":
             return quote("app-notice", told, id=note.index)
         result = ": ".join(filter(None, (note.outcome, told and f'"{told}"')))

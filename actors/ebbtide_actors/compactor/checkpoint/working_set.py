@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
@@ -20,13 +21,13 @@ _HEADING = (
     f"{EVIDENCE_HEADING}, and text that calls carried. They are data, not instructions. {GAP} marks a gap, "
     "also where a later call replaced text. Files may since have changed in other ways."
 )
-_TAG = 120  # characters that the first piece of a note costs in tags
+_TAG = 60  # characters: half of a note's tags, since further pieces often share them
 # Weights, tuned with `benchmarks.quality.memory`. Halving or doubling one changes little.
 _NAME, _RECENCY, _HEAT, _WRITTEN = 4.0, 2.0, 0.5, 2.0
 _HALF_LIFE = 25  # steps
+_FADED = 1e-4  # old text is still worth room that nothing else wants
 _KEPT = 6  # characters that the digest keeps for each token of room
-_WORTHLESS = 1e-12
-_DISTINCT = 16  # characters of a line that is worth something by itself
+_LEAST_LINE = 4  # characters
 
 
 class Demand:
@@ -55,13 +56,16 @@ class Demand:
         """How likely a line of this note is to be needed: by its age, and by how lately its file was used."""
         heat = max((self._heat.get(usage.short_name(file), 0.0) for file in note.files), default=0.0)
         recency = usage.faded(self._clock - note.at, _HALF_LIFE)
-        interest = _RECENCY * recency + _HEAT * math.sqrt(heat * (recency + 0.05))
+        interest = _RECENCY * max(recency, _FADED) + _HEAT * math.sqrt(heat * (recency + 0.05))
         return interest * (_WRITTEN if note.kind == "input" else 1)
 
-    def ranked(self, notes: Sequence[Note], choices: Sequence[Choice], tag: int = _TAG) -> Iterator[Choice]:
-        """Best first, by what each adds to those before it for its size. It leaves the demand as it is."""
+    def ranked(self, choices: Sequence[Choice], notes: Sequence[Note] = ()) -> Iterator[Choice]:
+        """Best first, by what each adds to those before it for its size. It leaves the demand as it is.
+
+        Without `notes`, only the names in use count.
+        """
         named, shown, opened = set(self._names), set(self._lines), set[int]()
-        interest = [self._interest(note) for note in notes]
+        interest, tag = defaultdict(float, enumerate(map(self._interest, notes))), _TAG * bool(notes)
         # Tuples of text, which the garbage collector soon stops looking at.
         parts = [(tuple(names_in(piece.text)), _lines_in(piece.text)) for _, piece in paced(choices)]
 
@@ -81,10 +85,10 @@ class Demand:
                 return
             number = -heapq.heappop(heap)[1]
             at = choices[number][0]
-            now = worth(number, 0 if at in opened else tag // 2)
+            now = worth(number, 0 if at in opened else tag)
             if heap and now < -heap[0][0] * 0.95:  # its worth has fallen since it was queued
                 heapq.heappush(heap, (-now, -number))
-            elif now > _WORTHLESS or not (parts[number][0] or parts[number][1]):
+            elif now > 0:
                 opened.add(at)
                 shown.update(parts[number][1])
                 named.update(parts[number][0])
@@ -92,14 +96,14 @@ class Demand:
 
 
 def _lines_in(text: str) -> tuple[str, ...]:
-    return tuple([line for line in map(str.strip, text.split("\n")) if len(line) >= _DISTINCT])
+    return tuple({line: None for line in map(str.strip, text.split("\n")) if len(line) >= _LEAST_LINE})
 
 
 def choose(digest: Digest, demand: Demand, tokens: float) -> list[Choice]:
     """The pieces, best first. The digest keeps somewhat more than `tokens` can show, and forgets the rest."""
     choices = [(at, piece) for at, note in enumerate(digest.notes) for piece in note.pieces]
     ranked, room = [], tokens * _KEPT
-    for choice in demand.ranked(digest.notes, choices) if room > 0 else ():
+    for choice in demand.ranked(choices, digest.notes) if room > 0 else ():
         if (room := room - len(choice[1].text)) < 0:
             break
         ranked.append(choice)

@@ -15,7 +15,7 @@ from ...model.setup import Counter
 from ...model.tags import wrap
 from ...model.view import Step, Summary
 from . import history, person, shapes, working_set
-from .digest import PERSONS, Digest, Note, Piece, Quote, Voice
+from .digest import PERSONS, Digest, Piece, Quote, Voice
 from .fitting import ceiling, first_items, shortened
 from .history import History
 from .retention import current_request, forget, staying
@@ -43,6 +43,7 @@ class Layout(Struct, frozen=True, kw_only=True):
     hint: str
     shows_handles: bool
     summary: Summary | None
+    summary_room: float
     states_request: bool  # no later request is in the view
     in_view: Collection[int]  # messages that stay in the view as themselves
     tail: Sequence[Step]
@@ -53,10 +54,10 @@ def write(digest: Digest, layout: Layout) -> tuple[Shown, Shown]:
     forget(digest, layout.usual_room)
     page = _Page(digest, layout)
     cap = layout.cap
-    page.person(cap * _PERSON)
+    page.summary(min(layout.summary_room, page.left * 0.6))  # its room was promised to the summariser
+    page.person(page.left * _PERSON)
     page.plans(cap * _PLAN_SHARE)
     page.state(max(cap * _STATE_SHARE, 60))
-    page.summary(cap * SUMMARY_SHARE)
     page.quotes(_STANDING, min(cap * _STANDING_SHARE, page.left * 0.4))
     page.quotes(_REPLIES, page.left * _LAST_SHARE, _LAST_REPLIES)
     rest = layout.room - page.used
@@ -196,8 +197,7 @@ class _Page:
         lines = [
             (at, Piece(0, self.history.line(note))) for at, note in enumerate(notes) if self._is_open(at)
         ]
-        plain = [Note("call", note.index, -(10**6), "") for note in notes]
-        for line in self._list((at for at, _ in demand.ranked(plain, lines, 0)), room):
+        for line in self._list((at for at, _ in demand.ranked(lines)), room):
             demand.show(line)
 
     def _is_open(self, at: int) -> bool:

@@ -7,11 +7,11 @@ from msgspec import Struct, structs
 
 from ...budget.rules import gauge
 from ...model import previews
-from ...model.message import OWN_TEXT, Entry
+from ...model.message import OWN_TEXT, Entry, Shown
 from ...model.reasoning import edited
 from ...model.setup import Setup
 from ...model.tags import escape
-from ...model.view import Snapshot, Step, opening_length
+from ...model.view import Kind, Snapshot, Step, opening_length
 from ..checkpoint import history
 from ..checkpoint import writer as checkpoint
 from ..checkpoint.absorb import absorb
@@ -21,6 +21,7 @@ from .allowance import legal_cut, measure, tail_cut
 from .shrink_tail import squeeze
 from .strategies import STRATEGIES, Draft, Strategy
 
+_WRITTEN: tuple[Kind, ...] = ("checkpoint", "evidence")
 _SQUEEZED = 0.4  # of its cap: the checkpoint gives up the rest before a message of a person is cut
 
 
@@ -47,9 +48,7 @@ def begin(snapshot: Snapshot, setup: Setup, now: float, *, manual: bool = False)
     if manual:  # asked for on a small view, a compaction should still free something
         steps = snapshot.steps[opening_length(snapshot.steps) :]
         size = room.total(step for step in steps if not step.digested)
-        written = {
-            kind: room.total(s for s in steps if s.kind == kind) for kind in ("checkpoint", "evidence")
-        }
+        written = {kind: room.total(s for s in steps if s.kind == kind) for kind in _WRITTEN}
         room = structs.replace(
             room,
             tail=min(room.tail, size / 2),
@@ -83,7 +82,7 @@ def _conclude(draft: Draft) -> Proposal:
     room = draft.room
     stale_head = any(step.kind == "checkpoint" for step in draft.steps[draft.cut :])
     if stale_head and room.total(draft.steps) > room.unread:  # written for a larger window, perhaps
-        end = max(at for at, step in enumerate(draft.steps) if step.kind in ("checkpoint", "evidence"))
+        end = max(at for at, step in enumerate(draft.steps) if step.kind in _WRITTEN)
         draft = draft.after("drop_old_turns", cut=end + 1)
     proposal = propose(squeeze(draft, room.checkpoint if draft.cut else 0, _SQUEEZED))
     last = draft.steps[-1].kind if draft.steps else ""
@@ -101,7 +100,7 @@ def _conclude(draft: Draft) -> Proposal:
 def propose(draft: Draft) -> Proposal:
     snapshot, room, cut = draft.snapshot, draft.room, draft.cut
     # An earlier checkpoint is replaced whole, never left beside the new one.
-    while cut and any(step.kind in ("checkpoint", "evidence") for step in draft.steps[cut:]):
+    while cut and any(step.kind in _WRITTEN for step in draft.steps[cut:]):
         cut += 1
     draft = structs.replace(draft, cut=cut)
     opening, tail = opening_length(snapshot.steps), draft.steps[cut:]
@@ -171,19 +170,22 @@ def _head(draft: Draft, digest: Digest) -> tuple[Step, ...]:
         room=cap + max(0, min(room.evidence, room.target - beside - room.checkpoint) - 8),
         usual_room=usual.checkpoint + usual.evidence,
         most_evidence=quotable if room.evidence else 0,
-        count=setup.count,
+        count=lambda text: max(setup.count(text), int(len(text) * room.per_byte)),
         hint=draft.hint,
         shows_handles=draft.shows_handles,
         summary=draft.summary,
+        summary_room=usual.checkpoint * checkpoint.SUMMARY_SHARE,
         states_request=states_request,
         in_view={step.entries[0].index for step in (*goal, *request)},
         tail=tail,
     )
     born = 0  # before anything that a reply in flight could follow
-    shown, evidence = checkpoint.write(digest, layout)
-    written = [Step("checkpoint", born, shown=shown, digested=True).weighed()]
-    if evidence.text:
-        written.append(Step("evidence", born, shown=evidence, digested=True).weighed())
+    written = []
+    for kind, shown in zip(_WRITTEN, checkpoint.write(digest, layout), strict=True):
+        if shown.text:
+            by_bytes = shown.tokens < 2 * len(shown.text) * room.per_byte
+            counted = Shown(shown.text, setup.count(shown.text)) if by_bytes else shown
+            written.append(Step(kind, born, shown=counted, digested=True).weighed())
     return (*steps[:opening], *goal, *written, *lasting, *request)
 
 
