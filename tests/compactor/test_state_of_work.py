@@ -161,6 +161,21 @@ async def test_a_records_values_stay_beside_their_labels_as_they_last_stood(agen
     assert "HAT100" not in section(seen, "evidence")
 
 
+@pytest.mark.parametrize(
+    ("result", "is_error", "told"),
+    [
+        ("Exit code 1\n./pay.go:12:3: undefined: total\n{}", True, "pay.go:12:3: undefined: total"),
+        ("Exit code 1\nThe disk is full.\n{}", True, "The disk is full."),
+        ("Wall time: 9 s\nProcess running with session ID 77\nOutput:\n{}", False, "session ID 77"),
+        ('log("error: %v", err)\n{}', False, None),
+    ],
+)
+async def test_a_long_result_is_listed_by_its_telling_part(agent, result, is_error, told):
+    await agent.use(result.format(prose(300)), path="probe", is_error=is_error)
+    line = re.search(r"run\(probe\).*", await folded(agent))[0]
+    assert told in line if told else "->" not in line
+
+
 async def test_repeated_lines_do_not_fill_the_evidence(agent):
     await agent.use("Waiting...\n" * 900 + "Ready on port 8123.")
     await folded(agent)

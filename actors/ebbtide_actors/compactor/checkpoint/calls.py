@@ -19,6 +19,7 @@ from .rewrites import Rewrite, rewrites
 SHORT = 240  # characters of a result that its call's line holds whole
 _TARGET, _VERDICT = 400, 900
 _SETTING = re.compile(r"timeout|_ms$|Ms$|max_.*(?:tokens|chars)")  # these say nothing of what was done
+_LEAST_VERDICT = 30  # an exit code alone does not say what went wrong
 _LEAST_INSTRUCTIONS = 200
 
 
@@ -96,7 +97,8 @@ def tell(note: Note, result: Result, quiet: bool = False) -> list[Piece]:
     if len(text) <= SHORT and not any(part.subject for part in parts):
         note.told = text
     else:
-        note.told = clip(verdict or (text if result.is_error else ""), _VERDICT)
+        is_bare = result.is_error and len(verdict) < _LEAST_VERDICT
+        note.told = clip(text if is_bare else verdict or pieces.unfinished(result.text), _VERDICT)
         note.pieces, note.last_piece = tuple(parts), len(parts) - 1
     if result.media:
         note.told += f" [{len(result.media)} attachment(s), not shown]"

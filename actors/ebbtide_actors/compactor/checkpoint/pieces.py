@@ -17,7 +17,7 @@ _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _ENVELOPE = re.compile(r"(?:[^\n]+\n){1,7}?Output:(?:\n|$)")
 _STATUS = re.compile(r"^(?!Command:).*(?:exit|running|timed out).*\n", re.MULTILINE | re.IGNORECASE)
 _FAILURE = re.compile(  # after a quotation mark, such words are more likely source code
-    r"(?:[Ee]xit(?:ed with)?[ _](?:code|status)|returncode)\W{1,3}[1-9]|\berror TS\d"
+    r"(?:[Ee]xit(?:ed with)?[ _](?:code|status)|returncode)\W{1,3}[1-9]|\berror TS\d|^\S+:\d+:\d+: "
     r"|^\W*(?:FAIL|ERROR|Traceback|panic:|fatal:|(?:\w+\.)*\w*(?:Error|Exception):)"
     r'|^[^"\n]{0,200}(?:\berror[:\[]|\b[1-9]\d* (?:fail|errors?\b))'
     r'|^[^"/#\n]{0,40}\b(?:failed|not found|Could not find|No such file)\b'
@@ -25,7 +25,7 @@ _FAILURE = re.compile(  # after a quotation mark, such words are more likely sou
 _PASS = re.compile(r"\b\d+ (?:tests? )?pass|^ok\s|^PASS\b|^OK\b|^Ran \d+ tests")
 # Plain words, which are quick to look for.
 _HINT = re.compile(
-    "xit|returncode|ail|rror|ERROR|FAIL|Exception|Traceback|panic|fatal|found|find|No s|pass|PASS|ok|OK|Ran "
+    "xit|returncode|ail|rror|ERROR|FAIL|Exception|Traceback|panic|fatal|found|find|No s|pass|PASS|ok|OK|Ran |:[0-9]"
 )
 _ID = re.compile(r"(?:.*[_-])?(?:id|ID|uuid|key)|.*Id")
 
@@ -47,10 +47,20 @@ def cut_lines(text: str) -> list[Piece]:
     return [Piece(position, part) for position, part in enumerate(_chunks(clip(text, _MOST)))]
 
 
+def _unwrapped(text: str) -> tuple[str, str]:
+    """Of a header before a command's output, only the lines that say how the command stands."""
+    envelope = _ENVELOPE.match(text, 0, 4_000)
+    return ("".join(_STATUS.findall(envelope[0])), text[envelope.end() :]) if envelope else ("", text)
+
+
+def unfinished(text: str) -> str:
+    """The line which says that a command is still running, and under what id."""
+    status = _unwrapped(text)[0].strip()
+    return status if "running" in status else ""
+
+
 def _bare(text: str) -> str:
-    status = ""
-    if envelope := _ENVELOPE.match(text, 0, 4_000):
-        status, text = "".join(_STATUS.findall(envelope[0])), text[envelope.end() :]
+    status, text = _unwrapped(text)
     first = text[:2_000].split("\n")[:8]
     if sum(bool(_LINE_NUMBER.match(line)) for line in first) > max(1, len(first) * 0.7) or text[:2] == "1\t":
         text = _LINE_NUMBER.sub("", text)

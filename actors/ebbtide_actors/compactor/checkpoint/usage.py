@@ -1,5 +1,6 @@
 """How much each name and each file is in use. Both fade as the conversation moves on."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from ...kernel.threads import breathe
@@ -11,6 +12,7 @@ _MOST_NAMES, _MOST_FILES = 3_000, 200
 _NAME_LIFE, _FILE_LIFE = 80, 25  # steps, after which a use counts half
 _SAID = 5.0  # a name that someone used, against one that a result showed
 _LISTING = 30  # names
+_READING = re.compile(r"\d+\.\d+[a-z]{0,2}|.+\.[a-z]+-\d+")  # a timing, or a file with a line number
 
 
 def faded(age: float, half_life: float) -> float:
@@ -25,7 +27,8 @@ def score(digest: Digest, steps: Sequence[Step], calls: Iterable[Note]) -> None:
     _add_names(names, steps)
     # Room is in tokens, and names led by digits are seldom used again.
     value = {name: worth / (len(name) + (8 if name > ":" else 32)) for name, worth in names.items()}
-    digest.names = _best(names, value, _MOST_NAMES)
+    best = _best(names, value, _MOST_NAMES)
+    digest.names = {name: worth for name, worth in best.items() if not _READING.fullmatch(name)}
     fade = faded(len(steps), _FILE_LIFE)
     heat = {file: worth * fade for file, worth in digest.heat.items()}
     for note in calls:
