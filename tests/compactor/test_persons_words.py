@@ -35,7 +35,7 @@ def with_picture(text):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("opening", [ENVIRONMENT, AGENTS.format(""), "hi", "Hello there!"])
+@pytest.mark.parametrize("opening", [ENVIRONMENT, AGENTS.format(""), "hi", "Hello there!", "Hi Claude!"])
 async def test_the_goal_is_the_task_and_not_what_came_before_it(runtime, format, opening):
     agent = await Agent.open(runtime, format, window=64_000)
     await agent.say(opening)
@@ -66,6 +66,7 @@ async def test_screenshots_are_neither_the_goal_nor_the_request(runtime):
         ("<command-name>/fix</command-name>\n<command-args>Use tabs.</command-args>", "Use tabs."),
         ("<task-notification>Always use spaces.</task-notification>", None),
         ("<returncode>0</returncode>\n<output>Always use spaces.</output>", None),
+        ("Observation: the login page is slow.", ...),
         ("<spec>Use tabs.</spec>", ...),
         ("<system-reminder> is not closed here", ...),
         ("Why this?\n```\n<env>prod</env>\n```", ...),
@@ -129,6 +130,8 @@ async def test_repeats_go_first_and_then_the_middle_of_a_paste(runtime):
     [
         ("ask_user", "No, the auditors need it."),
         ("mcp__ui__AskUserQuestion", "No, the auditors need it."),
+        ("get_human_feedback", "No, the auditors need it."),
+        ("demander", "Non, les auditeurs en ont besoin."),
         ("delete_table", "The user rejected this call: the auditors need it."),
     ],
 )
@@ -141,6 +144,28 @@ async def test_an_answer_or_a_refusal_that_came_through_a_tool_stays(runtime, na
     checkpoint = await agent.checkpoint()
     assert re.search(rf"<tool-answer [^>]*Drop the ledger\?[^>]*>{result}<", checkpoint)
     assert persons(checkpoint) == [TASK]
+
+
+@pytest.mark.parametrize(("name", "result"), [("get_claim", "request rejected"), ("ask", "an article")])
+async def test_tool_output_that_looks_like_answers_pushes_out_no_words(runtime, name, result):
+    agent, said = await Agent.open(runtime, window=16_000), [TASK, "The report goes to the board."]
+    for text in said:
+        await agent.exchange(text)
+    for step in range(150):
+        await agent.use(f"Claim {step}: {result}. {prose(80, step)}", name, f"What of claim {step}?")
+    checkpoint = await agent.checkpoint()
+    assert persons(checkpoint) == said and "left out" not in checkpoint
+
+
+async def test_a_short_answer_keeps_the_question_before_it(runtime):
+    agent = await Agent.open(runtime, window=32_000)
+    await agent.exchange(TASK, f"{prose(900)}\nShall I drop the old parser?")
+    await agent.say("yes")
+    for step in range(30):
+        await agent.use(f"name_{step} {prose(900, step)}", path=f"job {step}")
+        await agent.reply(prose(400, step))
+        await agent.say(prose(40, step))
+    assert re.search(r"drop the old parser\?\n</assistant>\n<user[^>]*>yes<", await agent.checkpoint())
 
 
 async def test_a_picture_that_leaves_the_view_leaves_a_note(agent):

@@ -118,6 +118,14 @@ async def test_the_latest_failure_and_the_changed_files_outlast_later_calls(agen
         ("apply_patch", {"input": PATCH}),
         ("shell", {"command": "cd app && sed -i '3s/1/5/' config.py"}),
         ("shell", {"command": "cat > app/config.py <<EOF\nRETRIES = 5\nEOF"}),
+        ("shell", {"command": "cd /srv\ncat > app/config.py <<E\nRETRIES = 5\nE", "path": "/srv"}),
+        ("shell", {"command": ["sed", "--in-place", "3d", "app/config.py"]}),
+        ("shell", {"cmd": "python -c \"open('app/config.py', 'w').write('')\""}),
+        ("shell", {"cmd": "git apply <<E\n--- a/app/config.py\n+++ b/app/config.py\n@@\n-RETRIES = 1\nE"}),
+        ("change", {"operation": {"path": "app/config.py", "diff": "@@\n-RETRIES = 1\n+RETRIES = 5"}}),
+        ("multi", {"replacements": [{"filePath": "app/config.py", "oldString": "= 1", "newString": "= 5"}]}),
+        ("swap", {"relative_path": "app/config.py", "find": "R.*1", "replace": "R = 5", "regex": True}),
+        ("modifier", {"chemin": "app/config.py", "ancien": "S = 1", "nouveau": "S = 5"}),
     ],
 )
 async def test_text_that_a_later_call_replaced_is_never_quoted(agent, text, folds_between, name, arguments):
@@ -142,6 +150,60 @@ async def test_an_edit_leaves_the_rest_of_its_file_and_a_failed_edit_leaves_all(
     await folded(agent)
     seen = await agent.sees()
     assert "TIMEOUT_SECONDS = 30" in seen and "SETTING_NUMBER_29" in seen and "= 99" not in seen
+
+
+@pytest.mark.parametrize("path", ["Dockerfile", "docs/my notes.md", ".env", "配置.py"])
+async def test_any_name_of_a_file_is_followed(agent, path):
+    await agent.use(LONG_CONFIG, "read_file", path)
+    await use(agent, "edit", {"path": path, "old": "RETRIES = 1", "new": "RETRIES = 5"}, "Updated errors.py")
+    assert section(await folded(agent), "changed-files") == path
+    assert "RETRIES = 1" not in await agent.sees()
+
+
+@pytest.mark.parametrize(
+    "result", ["Permission denied", "File has not been read yet", '{"success": false}', "Échec : introuvable"]
+)
+async def test_a_write_that_its_result_does_not_confirm_is_not_shown_as_done(agent, result):
+    await use(agent, "edit", {"path": "config.py", "old": "RETRIES = 1", "new": "RETRIES = 5"}, result)
+    checkpoint = await folded(agent)
+    assert result.strip("{}").replace('"', "") in checkpoint and "changed-files" not in checkpoint
+    assert "RETRIES = 5" not in await agent.sees()
+
+
+async def test_a_repeat_that_failed_does_not_hide_the_call_that_had_its_effect(agent):
+    await agent.use("Paid 40 EUR", "pay", "acme")
+    await agent.use("Duplicate", "pay", "acme", is_error=True)
+    for _ in range(3):
+        await agent.use("Waiting", "poll", "job")
+    checkpoint = await folded(agent)
+    assert re.search(r'pay\(acme\) -> "Paid 40 EUR".*\npay\(acme\) -> error', checkpoint)
+    assert 'poll(job) (x3, the last) -> "Waiting"' in checkpoint
+
+
+async def test_business_calls_pass_neither_for_the_plan_nor_for_instructions(agent):
+    await use(agent, "jot", {"todos": [{"content": ITEMS[0], "status": "pending"}]}, "Noted.")
+    await use(agent, "update_tickets", {"tickets": [{"title": "Printer", "status": "open"}]}, "Noted.")
+    await use(agent, "subscribe", {"plan": prose(20)}, "Noted.")
+    await use(agent, "find_candidates", {"skill": "python"}, prose(200))
+    checkpoint = await folded(agent)
+    assert (
+        ITEMS[0] in checkpoint and "open-plan" not in checkpoint and "loaded-instructions" not in checkpoint
+    )
+
+
+async def test_a_record_replaces_only_itself(agent):
+    await agent.use({"id": 7, "name": "Ann Lee", "status": "gold"}, "get_customer", "7")
+    await agent.use({"id": 7, "name": "Printer", "status": "open"}, "get_ticket", "7")
+    for amount in (40, 55):
+        await agent.use({"user_id": "user_1234", "amount": amount}, "pay", f"bill {amount}")
+    await agent.use({"status": "shipped", "order_id": "A17"}, "get_order", "A17")
+    await agent.use({"status": "cancelled", "order_id": "A17"}, "cancel_order", "A17")
+    await folded(agent)
+    seen = await agent.sees()
+    assert all(
+        text in seen for text in ("Ann Lee", "gold", "Printer", "amount: 40", "amount: 55", "cancelled")
+    )
+    assert "shipped" not in seen
 
 
 def booking(id, cabin, price):

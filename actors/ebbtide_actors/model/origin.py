@@ -23,7 +23,7 @@ _BLOCK = re.compile(
     re.MULTILINE | re.IGNORECASE,
 )
 _ALL_INJECTED = re.compile(
-    r"\s*(?:<returncode>|OBSERVATION:|Observation:|EXECUTION RESULT|Base directory for this skill:"
+    r"\s*(?:<returncode>|OBSERVATION:|EXECUTION RESULT|Base directory for this skill:"
     r"|# \S+\.md instructions\b(?![^\n]*\s*<INSTRUCTIONS>))"
 )
 _TYPED_ARGUMENTS = ("command-args", "bash-input")

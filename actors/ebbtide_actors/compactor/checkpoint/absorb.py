@@ -9,7 +9,7 @@ from msgspec import structs
 
 from ...kernel.threads import breathe
 from ...model.message import OWN_TEXT, Entry, Result
-from ...model.origin import NOT_A_PERSON, voices
+from ...model.origin import NOT_A_PERSON, Voices, voices
 from ...model.policy import Policy
 from ...model.tags import CHECKPOINT_OPENING, clip
 from ...model.view import Step
@@ -64,14 +64,15 @@ def _still_true(known: Sequence[Note], traces: Sequence[Trace], coming: Sequence
     for found in reversed(coming):
         later.add(found.rewrites, found.records)
     room = _MOST_PIECES
-    asked_again = {note.key for found in coming for note in found.notes if note.handle and note.key}
+    asked_again = {note.key for found in coming for note in found.notes if note.key and not note.outcome}
     for number, found in enumerate(reversed([*(Trace([note]) for note in known), *traces])):
         for note in reversed(found.notes):
-            if note.key and (newer := latest.setdefault((note.kind, note.key), note)) is not note:
+            newer = latest.setdefault((note.kind, note.key), note) if note.key else note
+            if newer is not note and _adds_nothing(note, newer):
                 newer.times += note.times
                 continue
-            if note.key in asked_again:
-                note.pieces, note.told, note.is_check = (), "", False
+            if note.key in asked_again or (newer is not note and not newer.outcome):
+                note.pieces = tuple(piece for piece in note.pieces if piece.subject)
             note.pieces = note.pieces[: max(0, room)]
             room -= len(note.pieces)
             texts = ((piece, later.still_true(note, piece.text, piece.subject)) for piece in note.pieces)
@@ -83,6 +84,15 @@ def _still_true(known: Sequence[Note], traces: Sequence[Trace], coming: Sequence
         if number % 8 == 7:
             breathe()
     return kept[::-1]
+
+
+def _adds_nothing(older: Note, newer: Note) -> bool:
+    """Of two like calls. One that may have had an effect is never hidden by a repeat that went otherwise."""
+    if older.is_check or older.kind == "input":
+        return True
+    return (older.told, older.outcome) == (newer.told, newer.outcome) and not any(
+        p.subject for p in older.pieces
+    )
 
 
 class _Reader:
@@ -108,7 +118,11 @@ class _Reader:
         return self._traces
 
     def _quote(self, quote: Quote) -> Quote:
-        self._digest.quotes.append(quote := structs.replace(quote, text=clip(quote.text, _LONGEST_QUOTE)))
+        quotes = self._digest.quotes
+        follows_reply = quote.voice == "request" and quotes and quotes[-1].voice == "reply"
+        if follows_reply and shapes.is_proposal(quotes[-1].text, quote.text):
+            quotes[-1] = structs.replace(quotes[-1], voice="proposal")
+        quotes.append(quote := structs.replace(quote, text=clip(quote.text, _LONGEST_QUOTE)))
         return quote
 
     def _reply(self, step: Step) -> None:
@@ -121,7 +135,7 @@ class _Reader:
         traces = [trace(step, answer, digest.clock, self._policy) for answer in step.answers]
         for quote in (quote for found in traces for quote in found.quotes):
             self._quote(quote)
-        skill = next((found.notes[-1].source for found in traces if found.loads_skill and found.notes), "")
+        skill = next((found.notes[-1].source for found in traces if found.loads_skill), "")
         command = None if step.calls or not spoken else _COMMAND.search(spoken[-1].message.text[-20_000:])
         digest.before = Before(bool(step.answers), skill, command[1] if command else "")
         self._traces += traces
@@ -134,17 +148,18 @@ class _Reader:
             self._quote(Quote(entry.index, "instructions", message.text, skill))
             return
         said = voices(entry, before.has_results)
+        if before.command and message.text.startswith("Observation:") and not entry.stamp.origin:
+            said = Voices("", message.text)
         if said.application:
             self._notice(entry, said.application.removeprefix(NOT_A_PERSON).strip(), before.command)
         if said.person or (message.media and not said.application and entry.stamp.origin != "application"):
-            self._person(Quote(entry.index, "aside" if message.results else "request", said.person), entry)
+            notices = (found.notes[0].kind == "notice" for found in self._traces[-1:])
+            in_mid_work = message.results or (before.command and any(notices) and not entry.stamp.origin)
+            voice: Voice = "aside" if in_mid_work else "request"
+            self._person(Quote(entry.index, voice, said.person, attachments=len(message.media)))
 
-    def _person(self, said: Quote, entry: Entry) -> None:
-        digest = self._digest
-        last = digest.quotes[-1] if digest.quotes else said
-        if last.voice == "reply" and shapes.is_proposal(last.text, said.text):
-            digest.quotes[-1] = structs.replace(last, voice="proposal")
-        said = self._quote(structs.replace(said, attachments=len(entry.message.media)))
+    def _person(self, said: Quote) -> None:
+        digest, said = self._digest, self._quote(said)
         stated = list(_STATED_GOAL.finditer(said.text)) if "User request:" in said.text else []
         if stated and said.text[stated[-1].end() :]:
             digest.goal = structs.replace(said, text=said.text[stated[-1].end() :])

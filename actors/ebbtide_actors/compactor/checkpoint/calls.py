@@ -14,7 +14,7 @@ from . import evidence, pieces, shapes
 from .digest import Note, Piece, Quote
 from .folders import Folders
 from .names import files_in
-from .rewrites import Rewrite, rewrites
+from .rewrites import Rewrite, paths_in, rewrites
 
 SHORT = 240  # characters of a result that its call's line holds whole
 _TARGET, _VERDICT = 400, 900
@@ -28,69 +28,64 @@ class Trace(Struct, gc=False):
     quotes: list[Quote] = []
     rewrites: list[Rewrite] = []
     records: list[Piece] = []
-    wrote: list[str] = []  # files, where nothing says that the call failed
+    wrote: list[str] = []  # files, where the result confirms it
     loads_skill: bool = False
 
 
 def trace(step: Step, answer: Answer, at: int, policy: Policy) -> Trace:
     call = step.calls[answer.call] if step.kind == "reply" else Call("", "late result", "")
     caller = next((entry for entry in step.entries if call in entry.message.calls), None)
-    parsed, result = call.parsed_arguments(), answer.result
+    parsed, result, name = call.parsed_arguments(), answer.result, call.name[:80]
     fields: dict[str, Any] = parsed if isinstance(parsed, dict) else {}
-    reads = policy.is_read_tool(call.name)
+    reads, plain = policy.is_read_tool(call.name), call.plain_arguments()
     changes = [] if reads else rewrites(call, fields)
     written = [change for change in changes if change.new or change.old]
     to_do = shapes.to_do_list(fields)
-    plan = None if to_do else shapes.plan_in(fields)
-    plain = call.plain_arguments()
-    files = tuple(dict.fromkeys(change.file for change in written)) or files_in(plain)
+    plan = to_do or shapes.plan_in(fields)
+    files = tuple(dict.fromkeys([change.file for change in written] or paths_in(fields) or files_in(plain)))
     # What a call wrote or planned is quoted elsewhere, and only while it holds.
-    target = " ".join(files) if written else GAP if to_do or plan else _target(fields, plain)
+    target = " ".join(files) if written else GAP if plan else _target(fields, plain)
     index = (answer.entry or step.entries[0]).index
-    note = Note("call", index, at, f"{call.name[:80]}({clip(target, _TARGET)})", files=files)
+    note = Note("call", index, at, f"{name}({clip(target, _TARGET)})", files=files)
     note.key = evidence.call_key(call) if caller else ""
-    found = Trace([note], rewrites=changes, loads_skill=shapes.loads_a_skill(call, fields))
+    found = Trace([note], rewrites=changes, loads_skill=shapes.loads_a_skill(call))
     if not (answer.entry and result):
         note.outcome = "not run yet" if answer.shown == NOT_RUN_YET else "no result"
-    else:
-        note.handle = answer.entry.handle(answer.slot)
-        asked = shapes.asks_a_person(call, fields)
-        refused = not reads and shapes.is_refusal(result.text)
-        instructs = found.loads_skill or shapes.is_instructions(result.text, files)
-        if asked or refused:
-            question = f"{call.name[:80]}({clip(shapes.questions_in(fields) or target, _TARGET)})"
-            found.quotes.append(Quote(index, "answer", result.text, question))
-            found.notes.clear()
-        elif instructs and len(result.text) > _LEAST_INSTRUCTIONS and not (result.is_error or changes):
-            text = "\n".join(piece.text for piece in pieces.cut(result.text))
-            found.quotes.append(Quote(index, "instructions", text, note.source))
-        found.records = tell(note, result, quiet=reads)
-        if refused or result.is_error:
-            found.rewrites = [] if written else changes  # a command may fail after it wrote
-            to_do = plan = None
-        elif not pieces.tells_of_failure(result.text):
-            found.wrote = [change.file for change in written]
-            if written and not note.pieces:  # a receipt; one line will do for all edits of these files
-                note.told, note.key = "", note.source
-    if caller:
-        if to_do or plan:
-            found.quotes.insert(0, Quote(caller.index, "to-do" if to_do else "plan", to_do or plan or ""))
-        elif found.wrote:
-            found.notes[:0] = _written(call, caller, at, written)
-        elif len(target) > _TARGET * 0.6 and not written:
-            parts = tuple(pieces.cut_lines(plain))
-            carried = Note(
-                "input", caller.index, at, call.name[:80], caller.handle(OWN_TEXT), note.key, files
-            )
-            carried.pieces, carried.last_piece = parts, len(parts) - 1
-            found.notes.insert(0, carried)
+        return found
+
+    note.handle = answer.entry.handle(answer.slot)
+    found.records = tell(note, result, name, quiet=reads)
+    text = "\n".join(piece.text for piece in found.records)
+    refused = not reads and shapes.is_refusal(result.text)
+    failed = refused or result.is_error
+    instructs = found.loads_skill or shapes.is_instructions(result.text, files)
+    if refused or (not reads and not changes and shapes.asks_a_person(call, fields, text)):
+        question = f"{name}({clip(shapes.questions_in(fields) or target, _TARGET)})"
+        found.quotes.append(Quote(index, "answer", result.text, question))
+    elif instructs and len(text) > _LEAST_INSTRUCTIONS and not (failed or changes):
+        found.quotes.append(Quote(index, "instructions", text, note.source))
+    if not caller:
+        return found
+
+    if written and failed:  # a command, unlike an edit, may fail after it wrote
+        found.rewrites = []
+    elif written and shapes.confirms(text):
+        found.wrote = list(files)
+        found.notes[:0] = _written(call, caller, at, written)
+        if not note.pieces:  # a receipt; one line will do for all edits of these files
+            note.told, note.key = "", note.source
+    elif plan and not failed:
+        found.quotes.insert(0, Quote(caller.index, "to-do" if to_do else "plan", plan, name))
+    elif len(target) > _TARGET * 0.6 and not written:
+        found.notes.insert(0, _input(caller, at, name, files, plain))
+        found.notes[0].key = note.key
     return found
 
 
-def tell(note: Note, result: Result, quiet: bool = False) -> list[Piece]:
+def tell(note: Note, result: Result, tool: str = "", quiet: bool = False) -> list[Piece]:
     """Fills in what the result says. A read's text may speak of failures without being one."""
     note.outcome = "error" if result.is_error else ""
-    parts = pieces.cut(result.text.removeprefix("Error:").lstrip() if result.is_error else result.text)
+    parts = pieces.cut(result.text.removeprefix("Error:").lstrip() if result.is_error else result.text, tool)
     text = "\n".join(part.text for part in parts)
     verdict = "" if quiet and not result.is_error else "\n".join(pieces.verdict(text))
     note.is_check = bool(verdict) or result.is_error
@@ -125,9 +120,12 @@ def _written(call: Call, caller: Entry, at: int, changes: list[Rewrite]) -> list
     notes = []
     for file in dict.fromkeys(change.file for change in changes):
         text = f"\n{GAP}\n".join(change.new for change in changes if change.file == file and change.new)
-        if parts := tuple(pieces.cut_lines(text)):
-            source = f"{call.name[:80]}({clip(file, _TARGET)})"
-            note = Note("input", caller.index, at, source, caller.handle(OWN_TEXT), files=(file,))
-            note.pieces, note.last_piece = parts, len(parts) - 1
-            notes.append(note)
+        notes.append(_input(caller, at, f"{call.name[:80]}({clip(file, _TARGET)})", (file,), text))
     return notes
+
+
+def _input(caller: Entry, at: int, source: str, files: tuple[str, ...], text: str) -> Note:
+    parts, handle = tuple(pieces.cut_lines(text)), caller.handle(OWN_TEXT)
+    return Note(
+        "input", caller.index, at, source, handle, files=files, pieces=parts, last_piece=len(parts) - 1
+    )

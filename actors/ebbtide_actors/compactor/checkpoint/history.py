@@ -6,7 +6,7 @@ from itertools import groupby
 from ...model.tags import CHECKPOINT, CHECKPOINT_HEADING, clip, escape, quote, wrap
 from ...model.view import Summary
 from .calls import SHORT, describe
-from .digest import PERSONS, Digest, Note, Quote
+from .digest import Digest, Note, Quote
 from .folders import Folders
 
 RECALL_HINT = "Originals: conversation_read (by id), tool_result_read (by handle), conversation_search."
@@ -54,7 +54,8 @@ class History:
         lines = (note.told if in_full else clip(note.told, SHORT + 40)).splitlines()
         told = " ↵ ".join(filter(None, map(str.strip, lines)))
         if note.kind == "notice":
-            return quote("app-notice", told, id=note.index)
+            is_plain = note.source == f"message {note.index}"
+            return quote("app-notice", told, id=note.index, after="" if is_plain else clip(note.source, 120))
         result = ": ".join(filter(None, (note.outcome, told and f'"{told}"')))
         parts = (
             describe(note, self.folders),
@@ -81,7 +82,8 @@ class History:
             body += texts
         body += [wrap("tool-calls", text) for text in counts]
         omitted = digest.forgotten + sum(
-            said.voice in PERSONS and at not in self.quotes for at, said in enumerate(digest.quotes)
+            said.voice in ("request", "aside") and at not in self.quotes
+            for at, said in enumerate(digest.quotes)
         )
         notice = f"{omitted} of the user's messages are left out. " if omitted else ""
         preface = _PREFACE.format(upto=digest.upto, omitted=notice, hint=self._hint).rstrip()

@@ -11,7 +11,9 @@ from ...model.view import Step
 
 _WORD = frozenset((string.ascii_letters + string.digits + "_.-").encode())
 _SPLIT = bytes(byte if byte in _WORD else 32 for byte in range(256))
-_FILE = re.compile(r"(?<![\w./:@-])(?:[A-Z]:|~)?[\w./@+-]{0,240}\w\.[A-Za-z]\w{0,7}(?![\w/(-])", re.ASCII)
+_FILE = re.compile(
+    r"(?<![\w./:@-])(?:[A-Z]:|~)?[\w./@+-]{0,240}(?:(?<!\.)\.[A-Za-z][A-Za-z0-9]{0,7}|[A-Z][a-z]+file)(?![\w/(-])"
+)
 _KNOWN = WeakKeyDictionary[Entry, tuple[str, str]]()  # beside the entries, which threads only read
 _SLICE = 32_000
 _MOST = 400_000  # characters read of one text; search finds the rest

@@ -10,19 +10,21 @@ from .fitting import ceiling, shortened
 
 _TYPED = 700  # tokens; the middle of a longer message is taken to be pasted
 _NEWEST = 0.3  # of the room, for the latest messages whatever they say
+_ANSWERS = 0.3  # of the room; a tool may only seem to have asked a person
 _RARE = 4  # messages
 _GREETING = re.compile(
     r"(?:\W*(?:hi|hello|hey|yo|there|again|good (?:morning|afternoon|evening|day)|how are you|are you"
-    r"|thanks|test|ping|ok|bonjour|salut|hola|hallo|ciao|olá|привет|你好|您好|在吗|こんにちは|안녕하세요)\b){0,5}\W*",
+    r"|thanks|test|ping|ok|bonjour|salut|hola|hallo|ciao|olá"
+    r"|привет|你好|您好|在吗|こんにちは|안녕하세요)\b){1,5}(?-i: [A-Z]\w+)?\W*",
     re.IGNORECASE,
 )
 _TERMS = re.compile(
     r"(?<!\bI )(?<!\bI've )(?<!\bI'll )\b(?:never|always|must|do not|don['’]?t)\b"
     r"|\b(?:I (?:don['’]?t|do not|never) want|I prefer|from now on|going forward|make sure|remember|avoid"
     r"|only (?:use|ever|if|when|after)|use only|each time|every time|whenever|after (?:each|every)|rule"
-    r"|no longer|allowed|forbidden|you (?:may|can now)|instead|unless|allergic|deadline|budget"
+    r"|no longer|allowed|forbidden|you (?:may|can now)|instead|unless|allerg\w+|désormais|deadline|budget"
     r"|jamais|toujours|ne \w+ pas|nunca|siempre|sempre|niemals|immer|nicht|никогда|всегда|нельзя)\b"
-    r"|不要|不得|不许|不准|必须|禁止|务必|记住|可以了|しないで|必ず|하지 마",
+    r"|不要|不得|不许|不准|必须|禁止|务必|记住|可以了|过敏|以后|今后|别用|しないで|必ず|하지 마",
     re.IGNORECASE,
 )
 _WORD = re.compile(r"[\u3400-\u9fff]{2}|[^\W\d_\u3400-\u9fff]{4,}")
@@ -55,6 +57,9 @@ def fit(
         return kept
     latest = {(quote.text, quote.source): at for at, quote in kept.items()}
     drop([at for at, quote in kept.items() if latest[quote.text, quote.source] != at])
+    answers, left = [at for at in reversed(kept) if said[at].voice == "answer"], room * _ANSWERS
+    shorten(answers, max(60, left / 3))
+    drop([at for at in answers if (left := left - costs[at]) < 0][::-1])
     shorten([at for at in kept if at not in stay], max(60, min(_TYPED, room / 5)))
     shorten([at for at in kept if at in stay], max(60, room / 3))
     if sum(costs.values()) > room:
@@ -62,6 +67,7 @@ def fit(
         recent = {at for at in reversed(kept) if (newest := newest - costs[at]) >= 0}
         drop([at for at in kept if at not in binding and at not in recent])
         drop([at for at in kept if at not in binding and costs[at] > room / 10])
+        drop([at for at in answers[:0:-1] if at in kept])
         drop(list(kept))  # oldest first, so that a rule never outlasts its lifting
         shorten(list(kept), 0)
     return kept

@@ -25,17 +25,20 @@ _FAILURE = re.compile(  # after a quotation mark, such words are more likely sou
 _PASS = re.compile(r"\b\d+ (?:tests? )?pass|^ok\s|^PASS\b|^OK\b|^Ran \d+ tests")
 # Plain words, which are quick to look for.
 _HINT = re.compile(
-    "xit|returncode|ail|rror|ERROR|FAIL|Exception|Traceback|panic|fatal|found|find|No s|pass|PASS|ok|OK|Ran |:[0-9]"
+    "xit|returncode|ail|rror|ERROR|FAIL|Exception|Traceback|panic|fatal|found|find|No such"
+    "|pass|PASS|ok|OK|Ran |:[0-9]"
 )
-_ID = re.compile(r"(?:.*[_-])?(?:id|ID|uuid|key)|.*Id")
+_ID = re.compile(r"(?:(.*)[_-])?(?:id|ID|uuid)|(.*)Id")
+_OWNERS = ("user", "customer", "account", "owner", "tenant", "org", "session", "parent", "request", "project")
+_UNIQUE = 6  # characters, from which two tables seldom share an id
 
 
-def cut(text: str) -> list[Piece]:
+def cut(text: str, tool: str = "") -> list[Piece]:
     """Without what wraps or numbers the text. JSON goes by record, so that values stay with their labels."""
     parts: Iterator[tuple[str, str]] | None = None
     if text.lstrip()[:1] in ("{", "[") and len(text) <= _MOST:
         try:
-            parts = _records(msgspec.json.decode(text), "", "", 0)
+            parts = _records(msgspec.json.decode(text), tool.lower(), "", "", 0)
         except (msgspec.DecodeError, RecursionError):
             parts = None
     parts = parts or (("", part) for part in _chunks(_bare(clip(text, _MOST))))
@@ -85,13 +88,28 @@ def _chunks(text: str) -> Iterator[str]:
         yield "\n".join(lines)
 
 
-def _records(value: Any, label: str, subject: str, depth: int) -> Iterator[tuple[str, str]]:
+def _identity(record: dict[str, Any], tool: str, label: str) -> tuple[str, str]:
+    """A record's line with its own id, as against its owner's, and a subject that no other record has."""
+    ids = {
+        key: (found[1] or found[2] or "").lower()
+        for key, value in record.items()
+        if isinstance(value, str | int) and len(str(value)) < 80 and (found := _ID.fullmatch(key))
+    }
+    own = [key for key, noun in ids.items() if tool.rstrip("s").endswith(noun) or f"{noun}_details" in tool]
+    own += [key for key, noun in ids.items() if noun not in _OWNERS]
+    if not own:
+        return next((f"{key}: {record[key]}" for key in ids), ""), ""
+    line = f"{own[0]}: {record[own[0]]}"
+    table = (label.rpartition(" ")[2] or tool.rpartition("_")[2]).rstrip("s")
+    return line, line if ids[own[0]] or len(str(record[own[0]])) >= _UNIQUE else f"{table} {line}"
+
+
+def _records(value: Any, tool: str, label: str, subject: str, depth: int) -> Iterator[tuple[str, str]]:
     """Each record with its subject. `label` says where in the whole it stands."""
     heading = f"{label}:\n" if label else ""
     if isinstance(value, dict) and value and depth < _DEEPEST:
-        key, first = next(iter(value.items()))
-        own = f"{key}: {first}" if isinstance(first, str | int) and len(str(first)) < 80 else ""
-        subject = own if own and _ID.fullmatch(key) else subject
+        own, identity = _identity(value, tool, label)
+        subject = identity or subject
         lines = {key: f"{key}: {_inline(item, depth)}" for key, item in value.items()}
         is_large = sum(map(len, lines.values())) > _RECORD
         apart = [key for key, line in lines.items() if is_large and len(line) > _CHARACTERS // 3]
@@ -99,10 +117,12 @@ def _records(value: Any, label: str, subject: str, depth: int) -> Iterator[tuple
         for number, part in enumerate(_chunks(rest) if len(rest) > _RECORD else filter(None, [rest])):
             yield subject, heading + (f"{own}\n" if number and own else "") + part
         for key in apart:
-            yield from _records(value[key], ", ".join(filter(None, (label, own, key))), subject, depth + 1)
+            yield from _records(
+                value[key], tool, ", ".join(filter(None, (label, own, key))), subject, depth + 1
+            )
     elif isinstance(value, list) and depth < _DEEPEST and any(isinstance(item, dict) for item in value):
         for item in value:
-            yield from _records(item, label, subject, depth + 1)
+            yield from _records(item, tool, label, subject, depth + 1)
     else:
         yield from ((subject, heading + part) for part in _chunks(_inline(value, depth)))
 
@@ -119,7 +139,3 @@ def verdict(text: str) -> list[str]:
     """The lines that tell of a failure or of a test run. They stand near the start or the end."""
     lines = (line.strip()[:240] for line in clip(text, 6_000).split("\n") if _HINT.search(line))
     return list(dict.fromkeys(line for line in lines if _FAILURE.search(line) or _PASS.search(line)))
-
-
-def tells_of_failure(text: str) -> bool:
-    return any(map(_FAILURE.search, text[:400].split("\n")[:4]))

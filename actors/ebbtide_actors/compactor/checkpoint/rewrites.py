@@ -7,22 +7,28 @@ from typing import Any
 
 from msgspec import Struct
 
-from ...model.message import Call, leaves
+from ...model.message import Call
 from ...model.tags import GAP
 from .digest import Note, Piece
 from .names import files_in
 
-_PATH_KEY = re.compile(r"(?:target_?|absolute_?|notebook_?)?(?:file_?)?(?:path|file|name)", re.IGNORECASE)
+_PATH_KEY = re.compile(r"\w*(?:path|file|file_?name)", re.IGNORECASE)
+_COMMAND_KEY = re.compile(r"commands?|cmd|script|code|args|argv|input")
 _OLD_KEY = re.compile(r"(?:old|search|find|before|original)(?:_?(?:str|string|text|content|code))?", re.I)
 _NEW_KEY = re.compile(
     r"(?:new|replace|replacement|after|insert)(?:_?(?:str|string|text|content|code))?", re.I
 )
-_WHOLE_KEY = re.compile(r"(?:file_?|new_?)?(?:contents?|text|source|code|data|body)", re.IGNORECASE)
-_WRITING_TOOL = re.compile(r"write|edit|patch|replace|insert|append|delete|remove|move|rename|save", re.I)
+_WHOLE_KEY = re.compile(r"(?:file_?|new_?)?(?:contents?|text|source|code|data)", re.IGNORECASE)
+_WRITING_TOOL = re.compile(
+    r"write|edit|patch|replace|insert|append|delete|remove|move|rename|save|create", re.I
+)
+_LOOKING_TOOL = re.compile(r"search|grep|find|read|view|list|get|show|open|test|lint|check", re.IGNORECASE)
+_HEREDOC = re.compile(r"(<<-? ?['\"]?(\w+)[^\n]*)\n.*?(?:^\2$|\Z)", re.MULTILINE | re.DOTALL)
 _PATCHED_FILE = re.compile(r"(?:\*\*\* (Add|Update|Delete) File: |\+\+\+ (?:b/)?)([^\t]+)")
+_PATCH_START = re.compile(r"\*\*\* Begin Patch|\b(?:git apply|patch -p)\b")
 _SEARCH_REPLACE = re.compile(r"^[<-]{5,9} SEARCH\n(.*?)^={5,9}\n(.*?)^[>+]{5,9} REPLACE", re.M | re.DOTALL)
 _SHELL_WRITE = re.compile(
-    r"\b(?:sed|perl)\b[^\n|]{0,40} -\w*i\b[^\n]*|(?<![\d=<>-])>>? ?['\"]?[\w./~$-]+"
+    r"\b(?:sed|perl)\b[^\n|]{0,40} (?:-\w*i|--in-place)\b[^\n]*|(?<![\d=<>-])>>? ?['\"]?[\w./~$-]+"
     r"|\b(?:tee|mv|rm|truncate|git (?:checkout|restore)) [^\n|;&]*|\bcp [^\n|;&]*"
 )
 _SCRIPT_WRITE = re.compile(r"\.write(?:_text|lines)?\(|writeFile|Set-Content|Out-File")
@@ -37,30 +43,53 @@ class Rewrite(Struct, frozen=True, gc=False):
 
 
 def rewrites(call: Call, fields: dict[str, Any]) -> list[Rewrite]:
-    texts = [text for text in leaves(fields or call.arguments) if len(text) > 6]
-    named = (value for key, value in fields.items() if isinstance(value, str) and _PATH_KEY.fullmatch(key))
-    file = next((name.replace("\\", "/") for name in named if "." in name or "/" in name), "")
-    if found := [rewrite for text in texts if _is_patch(text, file) for rewrite in _patch(text, file)]:
+    action = f"{call.name} {fields.get('command', '')}"[: len(call.name) + 20]
+    found = _edits(fields or {"input": call.arguments}, "", action, 0)
+    if found or _LOOKING_TOOL.search(call.name):
         return found
-    if not file:
-        return [rewrite for text in texts for rewrite in by_command(text)]
-    nested = [item for value in fields.values() if isinstance(value, list) for item in value]
-    for edit in (fields, *(item for item in nested if isinstance(item, dict))):
-        if (new := _field(edit, _NEW_KEY)) is not None:
-            found.append(Rewrite(file, _field(edit, _OLD_KEY) or None, new))
-    found += [Rewrite(file, old, new) for text in texts for old, new in _SEARCH_REPLACE.findall(text)]
-    whole = _field(fields, _WHOLE_KEY)
-    if not found and (whole is not None or _WRITING_TOOL.search(str(fields.get("command", call.name)))):
-        return [Rewrite(file, None, whole or "")]
+    # An unknown kind of edit: a file, and two more texts or one of several lines.
+    texts = [value for value in fields.values() if isinstance(value, str)]
+    files = [text for text in texts if files_in(text[:300]) == (text,)]
+    is_edit = len(files) == 1 and (len(texts) > 2 or any("\n" in text for text in texts))
+    return [Rewrite(files[0], None)] if is_edit and not any(map(_COMMAND_KEY.fullmatch, fields)) else []
+
+
+def paths_in(fields: dict[str, Any]) -> list[str]:
+    named = (value for key, value in fields.items() if isinstance(value, str) and _PATH_KEY.fullmatch(key))
+    return [
+        path.replace("\\", "/").removeprefix("./")
+        for path in named
+        if 0 < len(path) < 500 and "\n" not in path
+    ]
+
+
+def _edits(fields: dict[str, Any], file: str, action: str, depth: int) -> list[Rewrite]:
+    file, found = next(iter(paths_in(fields)), file), list[Rewrite]()
+    for key, value in fields.items():
+        items = value if isinstance(value, list) else [value]
+        for item in (item for item in items if isinstance(item, dict) and depth < 3):
+            found += _edits(item, file, "", depth + 1)
+        text = " ".join(item for item in items if isinstance(item, str))
+        if _is_patch(text, file):
+            found += _patch(text[max(0, text.find("*** Begin Patch")) :], file)
+        elif _COMMAND_KEY.fullmatch(key):
+            found += by_command(text)
+        elif file:
+            found += (Rewrite(file, old, new) for old, new in _SEARCH_REPLACE.findall(text))
+    if file and (new := _field(fields, _NEW_KEY)) is not None:
+        is_pattern = any("regex" in f"{key} {value}"[:40].lower() and value for key, value in fields.items())
+        found.append(Rewrite(file, None if is_pattern else _field(fields, _OLD_KEY) or None, new))
+    elif file and not found and _WRITING_TOOL.search(action):
+        found.append(Rewrite(file, None, _field(fields, _WHOLE_KEY) or ""))
     return found
 
 
 def by_command(text: str) -> list[Rewrite]:
     """The files that a shell command or a script appears to write to."""
     text = text[:20_000]
-    if "\n" in text and _SCRIPT_WRITE.search(text):
+    if _SCRIPT_WRITE.search(text):
         return [Rewrite(file, None) for file in files_in(text)]
-    command = text.partition("\n")[0] if "<<" in text else text
+    command = _HEREDOC.sub(r"\1", text)
     parts = (part.split()[-1] if part.startswith("cp ") else part for part in _SHELL_WRITE.findall(command))
     return [Rewrite(file, None) for file in files_in(" ".join(parts))]
 
@@ -71,7 +100,7 @@ def _field(fields: dict[str, Any], pattern: re.Pattern[str]) -> str | None:
 
 def _is_patch(text: str, file: str) -> bool:
     """A file that is being written may itself hold a patch."""
-    return text.startswith(("@@", "--- ", "diff ")) or (not file and "*** Begin Patch" in text[:200])
+    return text.startswith(("@@", "--- ", "diff ")) or (not file and bool(_PATCH_START.search(text, 0, 400)))
 
 
 def _patch(text: str, file: str) -> Iterator[Rewrite]:
@@ -160,12 +189,13 @@ class Later:
             is_part = lines[0].endswith(":") and lines[0][:-1].rpartition(", ")[2] in labels
             if is_part or len(stale) == len(lines):
                 return ""
-            text = _without(lines, {at for at in stale if lines[at] != subject})
+            text = _without(lines, {at for at in stale if not subject.endswith(lines[at])})
         for file in note.files:
             for name, replaced in self._files.get(file.rpartition("/")[2], {}).items():
                 if same_file(name, file):
                     text = "" if replaced.whole else replaced.cut_from(text, len(note.files) == 1)
-        if self._files and len(note.files) != 1:  # a search or a diff may quote any file
+        is_one_file = len(note.files) == 1 and "." in note.files[0].rpartition("/")[2].lstrip(".")
+        if self._files and not is_one_file:  # a search or a diff may quote any file
             text = self._without_hits(self._anywhere.cut_from(text, False))
         return text
 

@@ -9,14 +9,31 @@ from typing import Any
 from ...model.message import Call
 
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
-_PEOPLE = {"user", "human", "person", "customer", "operator", "followup"}
-_ASKING = {"ask", "question", "questions", "input", "confirm", "confirmation", "approval", "clarification"}
+_PEOPLE = {"user", "human", "person", "customer", "operator", "followup", "help"}
+_ASKING = {"ask", "prompt", "request", "await", "wait"}
+_THEIRS = {"input", "feedback", "approval", "confirmation", "answer", "assistance"}
+_CLARIFYING = {"clarify", "clarification", "human"}
+_LONGEST_ANSWER = 600  # characters, where only a question mark says that a person was asked
 _REFUSAL = re.compile(
-    r"\b(?:user|human|operator|reviewer)\b[^.\n]{0,30}\b(?:denied|rejected|declined|refused|doesn't want)"
-    r"|\b(?:call|execution|use|action|request|command|patch)\b[^.\n]{0,20}\b(?:denied|rejected|not approved)"
-    r"|\b(?:denied|rejected|declined|refused|aborted|cancell?ed) by (?:the |a )?(?:user|human|operator)",
+    r"\W*(?:Error:\s*)?(?:the )?(?:(?:user|human|operator|reviewer) (?:has )?"
+    r"(?:denied|rejected|declined|refused|doesn't want|does not want|did not approve)"
+    r"|(?:tool )?(?:call|execution|use)(?: \S+)?? (?:was |has been )?(?:denied|rejected|not approved)"
+    r"|[^.\n]{0,40}(?:denied|rejected|declined|refused|aborted|cancell?ed) by (?:the )?(?:user|human))"
+    r"|.{0,10}(?:用户拒绝|l'utilisateur a refusé)",
     re.IGNORECASE,
 )
+_SUCCESS = re.compile(
+    r"\b(?:success\w*|updated|wrote|written|done|ok|applied|created|replaced|saved|edited|patched|modified)\b"
+    r"|\bexit\w* (?:with )?code:? 0|\A\s*(?:\Z|--- |@@ |diff |Index: )|成功|réussi",
+    re.IGNORECASE,
+)
+_DOUBT = re.compile(
+    r"\b(?:not|cannot|unable|fail\w*|errors?|denied|rejected|skipped|invalid|false|nothing"
+    r"|no \w+ (?:was|were))\b"
+    r"|n['’]t\b|\Ano\b|不|未",
+    re.IGNORECASE,
+)
+_HARMLESS = re.compile(r"\S*[./\\]\w\S*|\berrors?\W+(?:null|none|false|\[\])", re.IGNORECASE)  # as in paths
 _INSTRUCTION_FILE = re.compile(r"\b(?:SKILL|AGENTS|CLAUDE|GEMINI)\.md\b")
 _SKILL_TEXT = re.compile(r"\s*(?:<skill|(?:1\W+)?---\s+(?:2\W+)?name:[^\n]*\s+(?:3\W+)?description:)")
 _STATES = re.compile(
@@ -33,13 +50,17 @@ def _words(name: str) -> set[str]:
     return {word.lower() for word in _WORDS.findall(name.rpartition("__")[2])}
 
 
-def asks_a_person(call: Call, fields: dict[str, Any]) -> bool:
+def asks_a_person(call: Call, fields: dict[str, Any], result: str) -> bool:
     words = _words(call.name)
-    if words and (words <= _ASKING or words == {"human"}):
+    if words & _CLARIFYING or (words & _ASKING and words & (_PEOPLE | _THEIRS)):
         return True
-    offers_a_choice = "question" in fields and not fields.keys().isdisjoint(("options", "choices"))
-    asks = bool(words & _ASKING) or "question" in fields
-    return offers_a_choice or (asks and bool(words & (_PEOPLE | {"approval", "clarification"})))
+    if "get" in words and words & _THEIRS and "user" in words:
+        return True
+    texts = (text for text in (*fields.values(), questions_in(fields)) if isinstance(text, str))
+    is_question = any(text.rstrip().endswith(("?", "？")) for text in texts)
+    return is_question and (
+        len(result) < _LONGEST_ANSWER or not fields.keys().isdisjoint(("options", "questions"))
+    )
 
 
 def questions_in(fields: dict[str, Any]) -> str:
@@ -50,11 +71,28 @@ def questions_in(fields: dict[str, Any]) -> str:
 
 
 def is_refusal(result: str) -> bool:
-    return bool(_REFUSAL.search(result, 0, 120)) and result.count("\n") < 20
+    return bool(_REFUSAL.match(result, 0, 160)) and result.count("\n") < 20
 
 
-def loads_a_skill(call: Call, fields: dict[str, Any]) -> bool:
-    return "skill" in _words(call.name) or any("skill" in _words(key) for key in fields)
+def confirms(result: str) -> bool:
+    """Whether the result of a write says that it was done. A tool may report a failure in any words."""
+    opening = _HARMLESS.sub("file", "\n".join(result[:400].split("\n")[:2]))
+    return bool(_SUCCESS.search(opening)) and not _DOUBT.search(opening)
+
+
+def loads_a_skill(call: Call) -> bool:
+    words = _words(call.name)
+    return "skill" in words and words <= {
+        "skill",
+        "load",
+        "use",
+        "activate",
+        "invoke",
+        "get",
+        "read",
+        "view",
+        "run",
+    }
 
 
 def is_instructions(result: str, files: tuple[str, ...]) -> bool:
@@ -88,7 +126,7 @@ def plan_in(fields: dict[str, Any]) -> str | None:
     for key, value in fields.items():
         if _words(key) & {"plan", "steps", "stages", "todos"}:
             steps = value if isinstance(value, list) else [value]
-            if all(isinstance(step, str) for step in steps) and len(text := "\n".join(steps)) > 60:
+            if all(isinstance(step, str) for step in steps) and (text := "\n".join(steps)).count("\n") > 1:
                 return text
     return None
 

@@ -18,7 +18,7 @@ from . import history, person, shapes, working_set
 from .digest import PERSONS, Digest, Piece, Quote, Voice
 from .fitting import ceiling, first_items, shortened
 from .history import History
-from .retention import current_request, forget, staying
+from .retention import current_request, forget, question_before, staying
 
 # Of the checkpoint's cap.
 QUOTE_SHARE = 0.3  # a longer goal or request stays in the view as its own message
@@ -62,6 +62,7 @@ def write(digest: Digest, layout: Layout) -> tuple[Shown, Shown]:
     page.quotes(_REPLIES, page.left * _LAST_SHARE, _LAST_REPLIES)
     rest = layout.room - page.used
     page.newest(_REPLIES, rest * _OLDER_REPLIES)
+    page.questions(rest * _OLDER_REPLIES)
     page.calls(rest * _LATEST_CALLS)
     page.newest(_CHATTER, rest * _CHATTER_SHARE)
     demand = working_set.Demand(digest, layout.tail)
@@ -98,6 +99,7 @@ class _Page:
         self.cap = float(min(layout.cap, layout.room))
         self._costs: dict[object, int] = {"frame": layout.count(self.history.render()) + 12}
         self.used = self._costs["frame"]
+        self._answers: set[tuple[int, str]] = set()  # these calls need no line of their own
 
     @property
     def left(self) -> float:
@@ -135,15 +137,32 @@ class _Page:
         room = min(self.left, max(room, 200))
         for number, quote in person.fit(said, staying(digest, said), room, self._cost).items():
             self._show(positions[number], quote)
+        self._answers = {(q.index, q.text) for q in self.history.quotes.values() if q.voice == "answer"}
 
     def plans(self, room: float) -> None:
-        fields = (call.parsed_arguments() for step in self._layout.tail for call in step.calls)
-        has_newer = any(isinstance(item, dict) and shapes.to_do_list(item) for item in fields)
-        self.quotes(("plan", "proposal") if has_newer else ("plan", "proposal", "to-do"), room)
+        calls = (call for step in self._layout.tail for call in step.calls)
+        newer = {
+            c.name
+            for c in calls
+            if isinstance(given := c.parsed_arguments(), dict) and shapes.to_do_list(given)
+        }
+        self.quotes(("plan", "proposal", "to-do"), room, but_from=newer)
 
-    def quotes(self, voices: Collection[Voice], room: float, most: int = 12) -> None:
+    def questions(self, room: float) -> None:
+        shown, room = self.history.quotes, min(room, self.left)
+        for at in self._positions(_REPLIES)[::-1]:
+            is_missing = at + 1 in shown and at not in shown
+            if is_missing and (question := question_before(shown[at + 1], self._digest.quotes[at])):
+                if (room := room - self._cost(question)) < 0:
+                    return
+                self._show(at, question)
+
+    def quotes(
+        self, voices: Collection[Voice], room: float, most: int = 12, but_from: Collection[str] = ()
+    ) -> None:
         """The newest `most`, with the longest shortened as far as needed."""
-        quotes, chosen = self._digest.quotes, self._positions(voices)[::-1][:most]
+        quotes = self._digest.quotes
+        chosen = [at for at in self._positions(voices)[::-1] if quotes[at].source not in but_from][:most]
         room = min(room, self.left + sum(self._costs.get(("quote", at), 0) for at in chosen))
         costs = {at: self._cost(quotes[at]) for at in chosen[: max(0, int(room // _LEAST_QUOTE))]}
         level = ceiling(list(costs.values()), sum(costs.values()) - room)
@@ -201,7 +220,10 @@ class _Page:
             demand.show(line)
 
     def _is_open(self, at: int) -> bool:
-        return self._digest.notes[at].kind in ("call", "notice") and at not in self.history.lines
+        note = self._digest.notes[at]
+        is_quoted = (note.index, note.told) in self._answers
+        is_listed = note.kind == "call" or (note.kind == "notice" and bool(note.told))
+        return is_listed and at not in self.history.lines and not is_quoted
 
     def _list(self, positions: Iterable[int], room: float, in_full: bool = False) -> list[str]:
         room, listed = min(room, self.left), []
