@@ -14,7 +14,8 @@ VIEW, BYTES = 800_000, 10_000_000
 WINDOW = 1_150_000  # the view is just under the first watermark, so nothing is prepared beforehand
 METHOD = (
     "The worst lateness of a 1 ms timer over all repeats, from the call until the next request is made and "
-    "background work has settled. The row for nothing shows the machine's own noise."
+    "background work has settled. The row for nothing shows the machine's own noise. "
+    "The heap is frozen after start-up, with gc.freeze()."
 )
 
 
@@ -49,6 +50,8 @@ async def measure(config: Config) -> list[Table]:
         chat = await conversation(runtime, workload.history(0), WINDOW)
         await watch("appending 10 MB, many messages", chat, lambda: chat.append(*many))
 
+    async with ebbtide.Runtime(":memory:") as runtime:  # what it imports on first use is frozen too
+        await (await conversation(runtime, workload.history(0))).search("modules")
     freeze_heap()
     for _ in range(config.pick(3, 1)):
         with scratch_file() as path:

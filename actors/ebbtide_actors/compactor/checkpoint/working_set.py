@@ -75,7 +75,7 @@ class Demand:
             new = [self._wanted.get(name, 0.0) for name in names if name not in named]
             gain = interest[at] * (fresh + len(new)) + sum(new)
             if fresh and piece.subject:  # its id may be shown elsewhere, but its values are not
-                gain += self._wanted.get(piece.subject.partition(": ")[2], 0.0) / 4
+                gain += self._wanted.get(piece.subject.partition(": ")[2], 0.0)
             return gain / (len(piece.text) + 20 + tag)
 
         heap = [(-worth(number, 0), -number) for number in paced(range(len(choices)))]

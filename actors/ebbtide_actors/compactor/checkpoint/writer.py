@@ -31,6 +31,7 @@ _REPLIES: tuple[Voice, ...] = ("reply", "proposal")
 _STANDING: tuple[Voice, ...] = ("operator", "instructions")
 _CHATTER: tuple[Voice, ...] = ("chatter",)
 _LAST_REPLIES = 3
+_FEW_RECORDS = 1_500  # tokens; in less, results are worth more than the calls that got them
 _LEAST_QUOTE = 40  # tokens
 
 
@@ -67,7 +68,7 @@ def write(digest: Digest, layout: Layout) -> tuple[Shown, Shown]:
     page.newest(_CHATTER, rest * _CHATTER_SHARE)
     demand = working_set.Demand(digest, layout.tail)
     demand.show(page.history.render())
-    page.telling_calls(demand, rest * _TELLING_CALLS)
+    page.telling_calls(demand, (rest - _FEW_RECORDS) * _TELLING_CALLS)
 
     room = min(layout.most_evidence, layout.room - page.used - min(page.left, rest * _NAMES))
     ranked = working_set.choose(digest, demand, layout.usual_room if layout.most_evidence else 0)

@@ -163,7 +163,7 @@ def _head(draft: Draft, digest: Digest) -> tuple[Step, ...]:
     beside = room.total((*tail, *request, *goal, *lasting))
     cap = min(room.checkpoint, max(room.checkpoint * _SQUEEZED, room.hard * 0.85 - beside)) - 8
     # Even a small fold has to free something.
-    quotable = sum(room.cost(step) * (1 if step.kind == "evidence" else 0.4) for step in folded)
+    quotable = sum(room.cost(step) * (1 if step.kind == "evidence" else 0.55) for step in folded)
     usual = measure(draft.snapshot, setup)
     layout = checkpoint.Layout(
         cap=int(cap),
