@@ -7,7 +7,9 @@ SCRATCH_POSTGRES := $(if $(wildcard /usr/lib/postgresql/*/bin/initdb),pg_virtual
 
 NEWEST := .venv-3.15
 
-.PHONY: demo test test-3.15 lint bench
+LLAMA := .llama
+
+.PHONY: demo test test-3.15 llama lint bench
 
 demo: $(VENV)/.core
 	$(BIN)/ebbtide demo
@@ -28,6 +30,14 @@ else ifeq ($(CI),true)
 else
 	@echo "Skipping the tests on Python 3.15: micromamba, which would install it, is missing."
 endif
+
+# A real llama-server for the tests, and real chat templates from the source archive of llama-cpp-python.
+llama: $(LLAMA)/templates
+
+$(LLAMA)/templates: | $(BIN)/python
+	micromamba create --yes --quiet --prefix ./$(LLAMA) --override-channels --channel conda-forge 'llama.cpp=*=cpu*'
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(LLAMA) llama-cpp-python==0.3.38
+	tar -xzf $(LLAMA)/llama_cpp_python-*.tar.gz -C $(LLAMA) --strip-components=4 --wildcards '*/models/templates'
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -72,6 +72,7 @@ class Lessons(Struct, frozen=True):
     output: int  # the reply's size in our tokens
     long_ttl_gain: float
     events: list[Event]
+    limit: Limit | None  # where the server has cut the request without saying so
 
 
 class Measure(Question[Lessons], frozen=True):
@@ -86,6 +87,7 @@ class Measure(Question[Lessons], frozen=True):
 class Measured(Measure, frozen=True):
     calibration: Calibration
     output: int
+    limit: Limit | None
 
 
 class Refused(Question[tuple[Calibration, Limit, bool]], frozen=True):

@@ -32,6 +32,7 @@ from .conversation.reply import Reply, ToolCall
 from .conversation.request import Request
 from .conversation.status import Status
 from .conversation.stream import Stream
+from .providers.rules import Rules
 from .recall.search import Hit
 from .recall.tools import recall_tools
 from .runtime import Runtime
@@ -62,6 +63,7 @@ __all__ = [
     "Reply",
     "Request",
     "RequestAssembled",
+    "Rules",
     "Runtime",
     "Status",
     "StoreError",

@@ -24,6 +24,7 @@ from .conversation.handle import Conversation
 from .conversation.session import Sessions
 from .conversation.stored_settings import Settings, decode_settings
 from .formats.normalize import checked_id
+from .providers.rules import Rules
 from .recall.log_reader import searchable_text
 from .stores import open_store
 from .supervisor import Supervisor
@@ -115,12 +116,13 @@ class Runtime:
         policy: Policy = _DEFAULT_POLICY,
         summarizer: Summarizer | None = None,
         recall: bool | None = None,
+        rules: Rules | None = None,
     ) -> Conversation:
         """Opens or creates a conversation, and stores these settings. Cheap enough for every HTTP request.
 
         Args:
             id: Any text of up to 512 characters.
-            format: "anthropic", "openai-chat", "openai-responses" or "gemini". It cannot change later.
+            format: "anthropic", "openai-chat", "openai-responses" or "gemini". It may differ between calls.
             model: The model's name, as the provider takes it.
             provider: A name or a base URL. By default the model's name decides.
             window: The context window in tokens. By default the model's.
@@ -131,9 +133,10 @@ class Runtime:
             policy: When to compact, and how much to keep.
             summarizer: Overrides the runtime's.
             recall: Whether the model gets the recall tools. By default it does if it has any tools.
+            rules: What the server demands, where ebbtide does not know it.
 
         Raises:
-            ValueError: A setting is not valid, the window is unknown, or the stored format is another.
+            ValueError: A setting is not valid, or the window is unknown.
             WindowTooSmall: The output limit leaves no room for input.
 
         If cancelled, the conversation may have been created.
@@ -149,6 +152,7 @@ class Runtime:
             resources=resources,
             policy=policy,
             recall=recall,
+            rules=rules,
         )
         session = await self._sessions.open(
             checked_id(id, "id"), settings, summarizer=summarizer or self._summarizer

@@ -33,9 +33,12 @@ from ebbtide_actors.model.view import Snapshot, Summary, messages_in
 from ebbtide_actors.transcript import changes, records
 from ebbtide_actors.transcript.edits import Builder, CloseCalls, advance
 
+from .assembler.render import Target
 from .assembler.wire import Wire
 from .formats import find_format
+from .formats.base import Server
 from .providers.catalog import UNKNOWN, traits_of
+from .providers.rules import Demands
 from .tokens.text import Tokenizer, load_tokenizer
 
 _DEFAULTS = Policy()
@@ -130,7 +133,7 @@ class ContextManager:
         self.compressor, self._clock = compressor or ProgressiveCompressor(), clock
         name, count = load_tokenizer(tokenizer)
         traits = structs.replace(traits_of(UNKNOWN, model), ratio=1.0)
-        self._wire = Wire(find_format(format), model, traits, count)
+        self._wire = Wire(Target(find_format(format), Server(traits, Demands())), model, count)
         policy = Policy(
             warning_ratio=compression_threshold,
             compact_ratio=compression_threshold,
@@ -143,6 +146,7 @@ class ContextManager:
         self._setup = Setup(
             format=format,
             model=model,
+            maker=traits.maker,
             policy=policy,
             wire=self._wire,
             count=count,
@@ -286,6 +290,9 @@ class _Desk(Struct):
         assert self.manager.compressor.summarizer
         answer = self.manager.compressor.summarizer(job)
         return _wait_for(answer, _DEFAULTS.summary_timeout) if inspect.isawaitable(answer) else answer
+
+    async def charge(self, answer: Any) -> None:
+        """A `ContextManager` keeps no account of costs."""
 
     async def keep(self, summary: Summary) -> None:
         manager = self.manager

@@ -98,14 +98,6 @@ async def test_conversations_are_listed_fetched_and_deleted(runtime):
     assert await (await Agent.open(runtime, id="a")).chat.history() == []
 
 
-async def test_a_stored_conversation_refuses_another_format(runtime):
-    agent = await Agent.open(runtime)
-    await agent.say("hi")
-    with pytest.raises(ValueError, match="anthropic"):
-        await Agent.open(runtime, "gemini")
-    assert (await agent.reply()).done
-
-
 async def test_an_unknown_model_asks_for_its_window(runtime):
     with pytest.raises(ValueError, match="window"):
         await runtime.conversation("chat", format="openai-chat", model="home-made")

@@ -155,13 +155,13 @@ async def test_conversations_go_on_through_replies_compaction_search_and_rewind(
             for call in await chat.pending_calls():
                 await chat.tool_result(call.id, "late")
             await agent.reply("All three have run.")
+            assert (await chat.status()).cost > released["status"]["cost"]
             [asked] = await agent.say("And wombats?")
             await agent.talk(7, 200)
             await chat.compact()
             text, status = await agent.sees(), await chat.status()
             assert "badgers" in text and "Answer in French." in text and "Answer in verse." not in text
             assert status.compactions > released["status"]["compactions"]
-            assert status.cost > released["status"]["cost"]
             assert [hit.index for hit in await chat.search("wombat")] == [asked]
             assert {handle: await chat.read(handle) for handle in released["handles"]} == released["handles"]
 

@@ -6,6 +6,7 @@ from ..kernel.mailbox import Actor
 from ..messages import Admit, Admitted, Changed, Forget, Measure, Measured, Refused, Threshold, Truncated
 from ..model.errors import Error
 from ..model.events import BudgetLevelChanged, Event, Level
+from ..model.usage import Calibration
 from . import rules
 
 Message = Changed | Truncated | Forget | Admit | Measure | Refused
@@ -34,11 +35,15 @@ class BudgetMonitor(Actor[Message]):
                     self._to_planner(Admitted(session, snapshot, refusals, gauged, reply=message.reply))
             case Measure(session, meter, sent, report):
                 learned = rules.calibrate(meter.calibration, session.setup, sent, report.occupancy)
+                if cut := rules.silent_cut(meter, session.setup, sent, report.occupancy):
+                    learned = Calibration()  # what it learned came from prompts that were cut
                 output = rules.in_our_tokens(learned, session.setup, report.usage.output_tokens)
-                self._to_planner(Measured(session, meter, sent, report, learned, output, reply=message.reply))
+                self._to_planner(
+                    Measured(session, meter, sent, report, learned, output, cut, reply=message.reply)
+                )
             case Refused(session, snapshot, sent, overflow):
                 lesson = rules.learn_from_overflow(snapshot, session.setup, sent, overflow)
-                message.reply.keep((*lesson, not rules.is_output_to_blame(sent, overflow)))
+                message.reply.keep((*lesson, not rules.is_output_to_blame(session.setup, sent, overflow)))
             case Truncated():
                 self._to_compactor(message)
             case Forget(name):

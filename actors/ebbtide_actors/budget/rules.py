@@ -13,7 +13,7 @@ from ..model.errors import Conflict, Error, WindowTooSmall
 from ..model.events import Level
 from ..model.policy import Policy
 from ..model.setup import Setup
-from ..model.usage import Anchor, Calibration, Gauge, Overflow, Sent
+from ..model.usage import Anchor, Calibration, Gauge, Meter, Overflow, Sent
 from ..model.view import Limit, Snapshot, opening_length
 
 _PRIOR_WEIGHT = 40  # tokens of evidence that the family's ratio is worth
@@ -41,6 +41,16 @@ def _budget_under(maximum: int, reserve: int) -> int:
     return maximum - reserve if maximum - reserve >= _LEAST_LIMIT else max(1, maximum // 2)
 
 
+def reserve(snapshot: Snapshot, setup: Setup) -> int:
+    """The room for output. One that we chose follows the window that the server turned out to have."""
+    limit = _limit(snapshot, setup)
+    return _reserve_under(limit.maximum, setup) if limit and limit.maximum else setup.reserve
+
+
+def _reserve_under(maximum: int, setup: Setup) -> int:
+    return min(setup.reserve, max(1, maximum // 8)) if setup.may_shrink_reserve else setup.reserve
+
+
 def _ratio(calibration: Calibration, setup: Setup) -> float:
     return (calibration.reported + setup.ratio * _PRIOR_WEIGHT) / (calibration.counted + _PRIOR_WEIGHT)
 
@@ -57,7 +67,7 @@ def gauge(snapshot: Snapshot, setup: Setup) -> Gauge:
     if limit := _limit(snapshot, setup):
         budget, max_size = min(budget, limit.tokens or budget), min(max_size, limit.size or max_size)
         if limit.maximum:
-            budget = min(budget, _budget_under(limit.maximum, setup.reserve))
+            budget = min(budget, _budget_under(limit.maximum, reserve(snapshot, setup)))
     counted = load.tokens + sum(setup.prefix.values())
     if snapshot.pins:
         counted += sum(pin.tokens for pin in snapshot.pins.values())
@@ -170,6 +180,17 @@ def calibrate(calibration: Calibration, setup: Setup, sent: Sent, reported: int)
     )
 
 
+def silent_cut(meter: Meter, setup: Setup, sent: Sent, reported: int) -> Limit | None:
+    """The limit of a server that reports no more for a request that only grew."""
+    last, before = meter.last_sent, meter.last_usage.input_tokens
+    if not (setup.may_cut_silently and last and before * 0.85 <= reported <= before):
+        return None
+    same_view = (last.generation, last.spent_reasoning) == (sent.generation, sent.spent_reasoning)
+    if same_view and last.counted < sent.counted and _LEAST_LIMIT * 1.5 <= reported < sent.counted:
+        return Limit(setup.model, setup.window, maximum=before)
+    return None
+
+
 def in_our_tokens(calibration: Calibration, setup: Setup, reported: int) -> int:
     return round(reported / _ratio(calibration, setup))
 
@@ -190,7 +211,12 @@ def learn_from_overflow(
             size = overflow.requested
     if maximum := overflow.maximum:
         limit = structs.replace(limit, maximum=maximum)
-        if size >= _budget_under(maximum, sent.reserve) or is_output_to_blame(sent, overflow):
+        output = _reserve_under(maximum, setup)
+        if (
+            size >= _budget_under(maximum, output)
+            or output < sent.reserve
+            or is_output_to_blame(setup, sent, overflow)
+        ):
             return calibration, limit
     # A guess, which must not leave the conversation without room for its own prefix.
     fixed = sum(fixed_parts(snapshot, setup).values()) * gauge(snapshot, setup).ratio
@@ -198,8 +224,8 @@ def learn_from_overflow(
     return calibration, structs.replace(limit, tokens=min(tokens, limit.tokens or tokens))
 
 
-def is_output_to_blame(sent: Sent, overflow: Overflow) -> bool:
+def is_output_to_blame(setup: Setup, sent: Sent, overflow: Overflow) -> bool:
     """The output limit alone fills the provider's window, so a smaller input would be refused too."""
-    if not overflow.maximum or overflow.maximum - sent.reserve >= _LEAST_LIMIT:
+    if setup.may_shrink_reserve or not overflow.maximum or overflow.maximum - sent.reserve >= _LEAST_LIMIT:
         return False
     return max(sent.forecast, overflow.requested or 0) < _budget_under(overflow.maximum, sent.reserve)

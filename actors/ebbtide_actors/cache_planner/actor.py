@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 
+from ..budget.rules import reserve
 from ..kernel.mailbox import Actor
 from ..messages import Admitted, CompactFirst, Forget, Lessons, Measured, Planned
 from ..model.errors import Error
@@ -22,11 +23,11 @@ class CachePlanner(Actor[Admitted | Measured | Forget]):
         match message:
             case Admitted():
                 message.reply.keep(self._plan(message))
-            case Measured(session, meter, sent, report, calibration, output):
+            case Measured(session, meter, sent, report, calibration, output, limit):
                 cause = rules.missed(meter, sent, report)
                 events: list[Event] = [CacheMissed(session.name, cause)] if cause else []
                 message.reply.keep(
-                    Lessons(calibration, output, rules.long_ttl_gain(meter, sent, report), events)
+                    Lessons(calibration, output, rules.long_ttl_gain(meter, sent, report), events, limit)
                 )
             case Forget(name):
                 self._last.pop(name, None)
@@ -53,7 +54,7 @@ class CachePlanner(Actor[Admitted | Measured | Forget]):
             gauged.counted,
             snapshot.spent_reasoning,
             gauged.tokens,
-            setup.reserve,
+            reserve(snapshot, setup),
             rules.lifetime(cache, setup),
         )
         if last and last.forecast >= setup.cache.minimum and (cause := rules.broken_by(last, sent)):

@@ -21,6 +21,8 @@ class Media(Struct, frozen=True, gc=False):
     kind: MediaKind
     data: str = ""  # base64 or a data URL; empty where the provider fetches it
     detail: str = ""
+    mime: str = ""
+    url: str = ""
 
 
 class Call(Struct, frozen=True, gc=False):
@@ -29,6 +31,8 @@ class Call(Struct, frozen=True, gc=False):
     arguments: str  # JSON, or a custom tool's free text
     kind: str = ""  # for formats with several kinds of call
     anonymous: bool = False  # the provider gave no id, so `id` is ours
+    extras: str = ""  # JSON: fields that say whose call it is, some of which its result must repeat
+    void: bool = False  # it was cut off, refused or malformed, so it must not run
 
     def parsed_arguments(self) -> Any:
         try:
@@ -65,6 +69,9 @@ class Message(Struct, frozen=True, gc=False):
     joins: bool = False  # is one reply with an assistant message directly before it
     continues: bool = False  # depends on the reply before it, so no cut may part them
     lasting: bool = False  # changes the provider's state, so it is never folded
+    blocks: tuple[str, ...] = ()  # JSON: the part of `other` that means something to another provider
+    open_uses: tuple[str, ...] = ()  # ids of server tools' calls whose results are still to come
+    closed_uses: tuple[str, ...] = ()  # and of those from earlier replies that it answers
 
     @property
     def has_media(self) -> bool:
@@ -102,6 +109,10 @@ class Stamp(Struct, frozen=True, gc=False):
     paused: bool = False  # the model expects it sent back with nothing after it
     previews: dict[int, Shown] | None = None
     origin: Origin | None = None  # where the caller said who wrote it
+    format: str = ""
+    maker: str | None = None  # of its reasoning, which no other maker can read
+    void: tuple[int, ...] = ()  # the positions of calls that must not run
+    container: str | None = None  # in which the provider runs this reply's code
 
 
 class Counts(Struct, frozen=True, gc=False):
@@ -117,10 +128,12 @@ class Entry:
     counts: Counts  # set before the entry joins a view
 
     def __init__(self, index: int, revision: int, stamp: Stamp, message: Message, size: int) -> None:
-        if any(call.anonymous for call in message.calls):
+        if stamp.void or any(call.anonymous for call in message.calls):
             calls = tuple(
-                structs.replace(call, id=f"call_{index}_{position}") if call.anonymous else call
-                for position, call in enumerate(message.calls)
+                structs.replace(
+                    call, id=f"call_{index}_{at}" if call.anonymous else call.id, void=at in stamp.void
+                )
+                for at, call in enumerate(message.calls)
             )
             message = structs.replace(message, calls=calls)
         self.index, self.revision, self.stamp, self.message, self.size = index, revision, stamp, message, size

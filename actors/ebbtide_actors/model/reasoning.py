@@ -13,7 +13,9 @@ def edited(snapshot: Snapshot, steps: Iterable[Step], setup: Setup, **changes: A
     What is void depends on the model, so the view takes these fingerprints: other handles must look again.
     """
     result = [
-        step.changed(stripped=True) if setup.binds_reasoning and step.has_reasoning else step
+        step.changed(stripped=True)
+        if step.has_reasoning and (setup.binds_reasoning or not _is_own(step, setup))
+        else step
         for step in steps
     ]
     if lacks_reasoning(result, setup):
@@ -25,7 +27,11 @@ def edited(snapshot: Snapshot, steps: Iterable[Step], setup: Setup, **changes: A
 def lacks_reasoning(steps: Sequence[Step], setup: Setup) -> bool:
     """Whether the provider would refuse the open tool round for not starting with reasoning."""
     round_ = _open_round(steps) if setup.needs_reasoning else []
-    return bool(round_) and not steps[round_[0]].has_reasoning
+    return bool(round_) and not (steps[round_[0]].has_reasoning and _is_own(steps[round_[0]], setup))
+
+
+def _is_own(step: Step, setup: Setup) -> bool:
+    return step.is_from(setup.format, setup.maker)
 
 
 def is_stale(snapshot: Snapshot, setup: Setup, asked_at: int) -> bool:

@@ -39,7 +39,7 @@ class RejectedSummary(Exception):
 class Wire(Protocol):
     """One wire format, under one conversation's settings."""
 
-    def parse(self, message: Json) -> Message: ...
+    def parse(self, message: Json, format: str) -> Message: ...
 
     def count(self, message: Message, sampled: bool = False) -> Counts: ...
 
@@ -48,6 +48,9 @@ class Wire(Protocol):
 
     def summary_text(self, answer: Any) -> str:
         """Raises `RejectedSummary` for a reply that was cut off or that calls a tool."""
+
+    def summary_costs(self, answer: Any) -> tuple[float, float] | None:
+        """Dollars as billed and with no cache. None where they cannot be known."""
 
 
 class CacheProfile(Struct, frozen=True):
@@ -65,6 +68,7 @@ class Setup(Struct, frozen=True, kw_only=True, eq=False):
     format: str
     model: str
     provider: str = ""
+    maker: str = ""  # who can read the reasoning that this model writes
     policy: Policy
     wire: Wire
     count: Counter
@@ -72,6 +76,8 @@ class Setup(Struct, frozen=True, kw_only=True, eq=False):
     window: int
     budget: int
     reserve: int = 0
+    may_shrink_reserve: bool = False  # the caller set no output limit
+    may_cut_silently: bool = False  # the server may drop what does not fit, and not say so
     ratio: float = 1.0  # the model family's tokens for one of ours
     max_size: int = 1 << 60
     max_media: int = 1 << 30

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):
@@ -34,6 +34,7 @@ class Report(Struct, frozen=True):
     occupancy: int  # the size of the request as sent; 0 if the provider does not tell
     long_writes: int = 0  # cache writes at the one-hour price
     knows_cache: bool = True
+    has_extras: bool = False  # it was billed for more than these tokens at their listed prices
 
 
 class Sent(Struct, frozen=True):
@@ -81,6 +82,13 @@ class Meter(Struct, frozen=True):
     uncached_cost: float | None = None
     reports: int = 0
     long_ttl_gain: float = 0.0  # in input tokens: what the one-hour TTL saves, given the pauses seen
+
+    def charged(self, costs: tuple[float, float] | None) -> "Meter":
+        """Once a call's cost is unknown, so is the sum: it must never be too low."""
+        if costs is None or (self.cost is None and self.reports):
+            return structs.replace(self, cost=None, uncached_cost=None)
+        cost, uncached = (self.cost or 0.0) + costs[0], (self.uncached_cost or 0.0) + costs[1]
+        return structs.replace(self, cost=cost, uncached_cost=uncached)
 
 
 class Gauge(Struct, frozen=True, gc=False):

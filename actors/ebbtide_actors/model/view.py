@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, structs
 
-from .message import Call, Entry, Result, Shown
+from .message import Call, Entry, Json, Result, Shown
 from .origin import voices
 from .usage import Meter
 
@@ -105,6 +105,10 @@ class Step(Struct, frozen=True, gc=False):
     def has_reasoning(self) -> bool:
         return not self.stripped and any(entry.message.reasoning is not None for entry in self.entries)
 
+    def is_from(self, format: str, maker: str) -> bool:
+        """Whether a model of this maker can read the step's reasoning."""
+        return all(e.stamp.format == format and e.stamp.maker in (None, maker) for e in self.entries)
+
     @property
     def mark(self) -> tuple[Any, ...]:
         """Equal for the same step in two snapshots, unless something was added to it."""
@@ -173,6 +177,7 @@ class Limit(Struct, frozen=True):
 
 class Snapshot(Struct, frozen=True, kw_only=True):
     key: int = 0  # the store's identity for this life of the conversation; 0 while it is not stored
+    format: str = ""  # that it was created in, and so of every message that names no other
     revision: int = 0  # counts writes
     trail: bytes = b""  # their marks; see `transcript.trail`
     length: int = 0  # of the log
@@ -196,6 +201,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     compactions: int = 0
     compacted_to: int = 0
     limit: Limit | None = None
+    lessons: dict[str, Json] = {}  # by server and model, the rules that refusals taught
     meter: Meter = Meter()
 
     def with_steps(self, steps: Iterable[Step], **changes: Any) -> "Snapshot":

@@ -141,7 +141,7 @@ class Transcript(Actor[Command | Evict | Drain | _Resumed]):
         if isinstance(command, Delete):
             return bulk.start(partial(self._store.delete, slot.name), lambda e: self.tell(_Done(slot, e)))
         setup = command.session.setup
-        if loaded is None or loaded.head.format != setup.format:  # loading refuses another format
+        if loaded is None:
             return self._refresh(slot)
         match command:
             case Write(off_loop=False):

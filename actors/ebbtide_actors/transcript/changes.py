@@ -62,6 +62,8 @@ def append(
     events: list[Event] = []
     new_calls: list[Call] = []
     for position, (arrival, stamp) in enumerate(paced(zip(arrivals, stamps, strict=True))):
+        maker = None if arrival.message.reasoning is None else setup.maker
+        stamp = structs.replace(stamp, format=setup.format, maker=maker)
         entry = Entry(snapshot.length + position, snapshot.revision + 1, stamp, arrival.message, arrival.size)
         new_calls += entry.message.calls
         for result in entry.message.results:
@@ -90,7 +92,7 @@ def find_call(snapshot: Snapshot, result: Result) -> Call | None:
 
 def defer(snapshot: Snapshot, call_id: str) -> Change | None:
     call = snapshot.pending_call(call_id)
-    if call is None:
+    if call is None or call.void:
         raise InvalidMessage(f"call_id: {str(call_id)[:80]!r} is not a pending call")
     return None if call in snapshot.deferred else Change(edits=[Defer(call)])
 

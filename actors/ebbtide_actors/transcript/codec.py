@@ -9,7 +9,7 @@ from ..model.message import Call, Entry, Shown, Stamp
 from ..model.setup import Wire
 from ..model.usage import Anchor, Calibration, Meter, Sent, Usage
 from ..model.view import Answer, Attempts, Limit, Snapshot, Step, Summary, total_load
-from ..ports import Row
+from ..ports import Head, Row
 from . import stored
 from .edits import Attempted, CloseCalls, Defer, Edit, Limited, Metered, Note, Summarised
 from .stored import pin, unpin
@@ -20,16 +20,25 @@ _decode_edits = msgspec.json.Decoder(list[stored.Edit]).decode
 _decode_base = msgspec.json.Decoder(stored.Base).decode
 
 
-def to_row(entry: Entry) -> Row:
+def to_row(entry: Entry, usual_format: str) -> Row:
     s = entry.stamp
     previews = {slot: _pair(shown) for slot, shown in s.previews.items()} if s.previews else None
     stamp = stored.Stamp(
-        s.at, s.after, s.ticket, s.output, s.stale, s.sampled, s.paused, previews, None, s.origin
+        *(s.at, s.after, s.ticket, s.output, s.stale, s.sampled, s.paused, previews),
+        format=None if s.format == usual_format else s.format,
+        origin=s.origin,
+        maker=s.maker,
+        void=s.void,
+        container=s.container,
     )
     return Row(entry.index, entry.revision, _encode(stamp), entry.message.wire, entry.size)
 
 
-def to_entry(row: Row, wire: Wire) -> Entry:
+def format_of(row: Row, usual_format: str) -> str:
+    return (b'"format"' in row.stamp and _decode_stamp(row.stamp).format) or usual_format
+
+
+def to_entry(row: Row, wire: Wire, usual_format: str) -> Entry:
     s = _decode_stamp(row.stamp)
     stamp = Stamp(
         at=s.at,
@@ -41,8 +50,12 @@ def to_entry(row: Row, wire: Wire) -> Entry:
         paused=s.paused,
         previews={slot: _shown(pair) for slot, pair in s.previews.items()} if s.previews else None,
         origin=s.origin,
+        format=s.format or usual_format,
+        maker=s.maker,
+        void=s.void,
+        container=s.container,
     )
-    return Entry(row.index, row.revision, stamp, wire.parse(row.message), row.size)
+    return Entry(row.index, row.revision, stamp, wire.parse(row.message, stamp.format), row.size)
 
 
 def encode_edits(edits: Sequence[Edit]) -> bytes:
@@ -75,13 +88,14 @@ def decode_base(document: bytes) -> stored.Base:
     return _decode_base(zlib.decompress(document))
 
 
-def to_snapshot(pinned: stored.Snapshot, key: int, entries: Mapping[int, Entry]) -> Snapshot:
+def to_snapshot(pinned: stored.Snapshot, head: Head, entries: Mapping[int, Entry]) -> Snapshot:
     """`entries` are those that its steps name, counted."""
     steps = tuple(_unpin_step(step, entries).weighed() for step in pinned.steps)
     return unpin(
         Snapshot,
         pinned,
-        key=key,
+        key=head.key,
+        format=head.format,
         steps=steps,
         load=total_load(steps),
         deferred=tuple(unpin(Call, call) for call in pinned.deferred),

@@ -10,6 +10,7 @@ from ..model.usage import Meter
 from ..model.view import Answer, Attempts, Limit, Snapshot, Step, Summary
 
 INTERRUPTED = Shown("[This call was interrupted. Its outcome is unknown; check before repeating it.]", 20)
+NOT_RUN = Shown("[This call was not run: it was cut off, refused, or its arguments were not valid JSON.]", 24)
 NOT_RUN_YET = Shown("[This call has not run yet. Its result will follow in a later message.]", 20)
 
 
@@ -164,12 +165,14 @@ class Builder:
                 break
             step = self._steps[position]
             stand_ins = tuple(
-                Answer(number, None, 0, NOT_RUN_YET if call in self._deferred else INTERRUPTED)
-                for number, call in step.open_calls
+                Answer(number, None, 0, self._stand_in(call)) for number, call in step.open_calls
             )
             if stand_ins:
                 self._unanswered -= len(stand_ins)
                 self._replace(position, step.changed(answers=step.answers + stand_ins))
+
+    def _stand_in(self, call: Call) -> Shown:
+        return NOT_RUN if call.void else NOT_RUN_YET if call in self._deferred else INTERRUPTED
 
     def _insert(self, position: int, step: Step) -> None:
         step = step.weighed()

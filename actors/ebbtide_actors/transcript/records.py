@@ -47,16 +47,15 @@ def load(store: Store, session: Session, known: Loaded | None, create: bool) -> 
 def _read(reading: Reading, name: str, setup: Setup, known: Loaded | None) -> Loaded:
     head = reading.head(name)
     if head is None:
-        return Loaded(Snapshot(fingerprints=setup.fingerprints), Head(0, setup.format, 0, 0, b""))
-    if head.format != setup.format:
-        raise ValueError(f"this conversation is stored in the {head.format} format, not {setup.format}")
+        empty = Snapshot(format=setup.format, fingerprints=setup.fingerprints)
+        return Loaded(empty, Head(0, setup.format, 0, 0, b""))
     continues = known is not None and _grew_from(head, known.head)
     try:
         # Before its first write, a snapshot has the fingerprints of whichever handle loaded it.
         if known and continues and known.head.revision >= max(1, head.base_revision):
             snapshot = known.snapshot
         else:
-            snapshot = _load_base(reading, head.key, setup)
+            snapshot = _load_base(reading, head, setup)
         if snapshot.revision != head.revision:
             snapshot = _replay(reading, snapshot, head.revision, setup.wire)
     except (msgspec.DecodeError, zlib.error, LookupError, ValueError) as error:
@@ -72,19 +71,19 @@ def _grew_from(head: Head, earlier: Head) -> bool:
     )
 
 
-def _load_base(reading: Reading, key: int, setup: Setup) -> Snapshot:
-    document = reading.document(key, "base")
+def _load_base(reading: Reading, head: Head, setup: Setup) -> Snapshot:
+    document = reading.document(head.key, "base")
     if document is None:
-        return Snapshot(key=key, fingerprints=setup.fingerprints)
+        return Snapshot(key=head.key, format=head.format, fingerprints=setup.fingerprints)
     base = codec.decode_base(document)
     entries: dict[int, Entry] = {}
     for _, run in groupby(enumerate(sorted(base.counts)), lambda pair: pair[1] - pair[0]):
         indices = [index for _, index in run]
-        for row in reading.rows(key, indices[0], indices[-1] + 1):
-            entry = entries[row.index] = codec.to_entry(row, setup.wire)
+        for row in reading.rows(head.key, indices[0], indices[-1] + 1):
+            entry = entries[row.index] = codec.to_entry(row, setup.wire, head.format)
             own, reasoning, results = base.counts[row.index]
             entry.counts = Counts(own=own, reasoning=reasoning, results=results)
-    snapshot = codec.to_snapshot(base.snapshot, key, entries)
+    snapshot = codec.to_snapshot(base.snapshot, head, entries)
     if base.tokenizer == setup.tokenizer:
         return snapshot
     count_entries(list(entries.values()), setup.wire)
@@ -107,7 +106,9 @@ def _recounted(snapshot: Snapshot, setup: Setup) -> Snapshot:
 
 
 def _replay(reading: Reading, snapshot: Snapshot, revision: int, wire: Wire) -> Snapshot:
-    entries = [codec.to_entry(row, wire) for row in reading.rows(snapshot.key, snapshot.length)]
+    entries = [
+        codec.to_entry(row, wire, snapshot.format) for row in reading.rows(snapshot.key, snapshot.length)
+    ]
     if entries and entries[-1].index != snapshot.length + len(entries) - 1:
         raise LookupError("a message is missing")
     count_entries(entries, wire)

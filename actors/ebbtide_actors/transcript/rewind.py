@@ -87,7 +87,9 @@ def _without_later(snapshot: Snapshot, length: int) -> Iterator[Step]:
 
 
 def _rebuilt(reading: Reading, snapshot: Snapshot, setup: Setup) -> Snapshot:
-    entries = [to_entry(row, setup.wire) for row in reading.rows(snapshot.key, 0, snapshot.length)]
+    entries = [
+        to_entry(row, setup.wire, snapshot.format) for row in reading.rows(snapshot.key, 0, snapshot.length)
+    ]
     count_entries(entries, setup.wire)
     builder = Builder(snapshot.with_steps((), digest=b"", folded=0, narrated=0, compacted_to=0))
     revision = 0

@@ -41,6 +41,9 @@ class Stamp(Struct, omit_defaults=True, gc=False):
     format: str | None = None  # where it is not the one that the conversation was created in
     origin: Literal["person", "application"] | None = None  # where the caller said who wrote the message
     metadata: dict[str, str] | None = None
+    maker: str | None = None
+    void: tuple[int, ...] = ()
+    container: str | None = None
 
 
 class Step(Struct, omit_defaults=True, gc=False):
@@ -60,6 +63,8 @@ class Call(Struct):
     arguments: str
     kind: str
     anonymous: bool
+    extras: str = ""
+    void: bool = False
 
 
 class Summary(Struct):
@@ -152,6 +157,7 @@ class Snapshot(Struct, rename={"fingerprints": "frame"}):
     compacted_to: int
     limit: Limit | None
     meter: Meter
+    lessons: dict[str, dict[str, Any]] = {}
     attempts: Attempts | None = None
 
 

@@ -44,7 +44,7 @@ class Writer:
             revision=revision,
             earlier_trail=head.trail,
             trail=trail.extended(head.trail, self._chance),
-            rows=[codec.to_row(entry) for entry in change.entries],
+            rows=[codec.to_row(entry, head.format) for entry in change.entries],
             edits=codec.encode_edits(change.edits) if change.edits else None,
             base=Base(base.revision, partial(codec.encode_base, base, setup.tokenizer)) if base else None,
             truncate=base.length - len(change.entries) if base and base.epoch != snapshot.epoch else None,

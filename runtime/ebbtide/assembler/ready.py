@@ -9,8 +9,8 @@ from ebbtide_actors.transcript import changes
 from ebbtide_actors.transcript.changes import Change
 from ebbtide_actors.transcript.edits import CloseCalls, Edit, Note, advance
 
-from .render import CONTINUE, OPENER
-from .wire import Wire
+from .turns import CONTINUE, OPENER
+from .wire import Wire, awaiting_server
 
 
 def make_ready(
@@ -24,6 +24,8 @@ def make_ready(
     view = changes.refitted(snapshot, setup)
     edits: list[Edit] = [CloseCalls()] if view.unanswered else []
     # After a compaction, the note needs adding again only if others' messages pushed it out.
+    if note and awaiting_server(view):  # text would end the provider's own tool run
+        note = None
     if note and not any(step.shown == note for step in view.steps[0 if again else -1 :]):
         edits.append(Note(note))
     elif nudge := _nudge(view, setup, wire):
@@ -37,13 +39,19 @@ def _nudge(snapshot: Snapshot, setup: Setup, wire: Wire) -> str | None:
     """A user message to end on, where the provider needs one."""
     steps = snapshot.steps
     if opening_length(steps) == len(steps):
-        if not (steps or snapshot.pins or wire.system or wire.resources):
+        if not (steps or snapshot.pins or wire.system or wire.target.resources):
             raise InvalidMessage("messages: the conversation is empty; append a message first")
         return OPENER
     last = steps[-1]
-    if last.kind != "reply" or last.calls or last.flat or not wire.format.user_first:
+    if last.kind != "reply" or last.calls or last.flat:
         return None
     entry = last.entries[-1]
-    is_prefill = entry.stamp.after is None and wire.traits.prefill and not setup.needs_reasoning
-    is_prefill = is_prefill and bool(entry.message.text) and not entry.message.text[-1].isspace()
-    return None if entry.stamp.paused or is_prefill else CONTINUE
+    if entry.stamp.format != setup.format:
+        return CONTINUE
+    if entry.stamp.paused or entry.message.open_uses:
+        return None
+    is_prefill = entry.stamp.after is None and wire.target.taught(snapshot).demands.prefill
+    if wire.format.user_first:
+        text = entry.message.text
+        is_prefill = is_prefill and not setup.needs_reasoning and bool(text) and not text[-1].isspace()
+    return None if is_prefill else CONTINUE

@@ -1,44 +1,71 @@
 """Turns a view into wire messages, redoing only the steps that changed since the last request."""
 
-import hashlib
 import re
 from collections.abc import Sequence
 
-from ebbtide_actors.model.message import Call, Json
+from msgspec import Struct, structs
+
+from ebbtide_actors.model.message import Call, Entry, Json
 from ebbtide_actors.model.tags import AS_TEXT_HEADING, LATE_HEADING, quote
 from ebbtide_actors.model.view import Answer, Snapshot, Step, opening_length, pin_text
 
-from ..formats.base import Answered, Format
+from ..formats.base import Answered, Format, Replayed, Server
 from ..formats.payload import Messages, Spare
-from ..providers.catalog import Traits
+from . import mend
+from .convert import Converter
+from .turns import Mark, Turns
 
-OPENER = "(The conversation begins.)"
-CONTINUE = "(Continue.)"
+
+class Target(Struct, frozen=True):
+    """All that a rendering depends on, beside the view."""
+
+    format: Format
+    server: Server
+    name: str = ""  # of the server and model, under which a view keeps their lessons
+    resources: str = ""
+    system: str = ""  # for a server that has no role for it
+
+    def taught(self, snapshot: Snapshot) -> Server:
+        lesson = snapshot.lessons.get(self.name)
+        return (
+            structs.replace(self.server, demands=self.server.demands.but(lesson)) if lesson else self.server
+        )
 
 
 class Rendering:
-    """One conversation's messages, for one format, model and set of resources."""
+    """One conversation's messages, for one target."""
 
-    def __init__(self, format: Format, traits: Traits, resources: str) -> None:
-        self.made_for = traits, resources
+    def __init__(self, target: Target) -> None:
+        self.target, self._format = target, target.format
         self.spare: Spare = []
         self.revision = 0  # of the latest view that was rendered
-        self._format, self._traits, self._resources = format, traits, resources
-        self._valid_id = re.compile(format.call_id_pattern).fullmatch
-        self._one_system = traits.one_system and format.templated
-        self._hoists = format.user_first or self._one_system
-        self._restart(None)
+        self._restart(Snapshot())
+        self._basis: object = None
 
-    def _restart(self, basis: object) -> None:
-        self._basis = basis
+    def _basis_of(self, snapshot: Snapshot) -> object:
+        # A lesson starts a generation, so within one the demands in hand are still right.
+        pictures = snapshot.load.media and mend.pictures_of(snapshot, self.server.demands)
+        usual = self._usual_pictures
+        return snapshot.key, snapshot.generation, opening_length(snapshot.steps), pictures or usual
+
+    def _restart(self, snapshot: Snapshot) -> None:
+        self.server = self.target.taught(snapshot)
+        demands, format = self.server.demands, self._format
+        self._usual_pictures = mend.pictures_of(Snapshot(), demands)
+        self._basis = self._basis_of(snapshot)
+        self._converter = Converter(format, mend.pictures_of(snapshot, demands))
+        self._is_valid_id = re.compile(
+            f"(?=(?:{format.call_id_pattern})$)(?:{demands.call_id_pattern})"
+        ).fullmatch
+        self._cited_from = snapshot.edited if snapshot.compactions else 0
         self._steps: Sequence[Step] = ()
-        self._messages = Messages()
+        self._turns = Turns(format, demands.alternating_roles)
         self._ids: dict[str, None] = {}
-        self._waiting: list[Json] = []  # system messages that have no legal place yet
+        self._waiting: list[Entry] = []  # system messages that have no legal place yet
         # Where rendering can resume: steps done, with the messages and call ids that they made.
-        self._marks: list[tuple[int, int, int]] = []
+        self._marks: list[tuple[int, Mark, int]] = []
         self.opening = 0
-        self.hoisted: list[str] = []  # opening system messages, in formats that have a field for them
+        self.hoisted: list[str] = []  # opening system messages, where they join the system prompt
 
     def work_for(self, snapshot: Snapshot) -> int:
         """About how many steps `render` would have to do."""
@@ -46,7 +73,7 @@ class Rendering:
         return len(steps) - self._shared(steps) if self._holds_for(snapshot) else len(steps)
 
     def _holds_for(self, snapshot: Snapshot) -> bool:
-        return self._basis == _basis(snapshot)
+        return self._basis == self._basis_of(snapshot)
 
     def _shared(self, steps: Sequence[Step]) -> int:
         shared = min(len(steps), len(self._steps))
@@ -60,122 +87,153 @@ class Rendering:
         while self._marks and self._marks[-1][0] > shared:
             self._marks.pop()
         if not self._marks or not self._holds_for(snapshot):
-            self._restart(_basis(snapshot))
+            self._restart(snapshot)
             self._open(snapshot)
-        done, messages, ids = self._marks[-1]
-        self._messages.truncate(messages)
+        done, mark, ids = self._marks[-1]
+        self._turns.resume(mark)
         while len(self._ids) > ids:
             self._ids.popitem()
         self._steps, self._waiting, self.revision = steps, [], snapshot.revision
         for position in range(done, len(steps)):
             self._add_step(steps[position], steps[position - 1] if position else None)
-            if not self._waiting and not (
-                position + 1 < len(steps) and _shares(steps[position], steps[position + 1])
-            ):
+            is_half = position + 1 < len(steps) and _shares(steps[position], steps[position + 1])
+            if not (self._waiting or self._turns.open_uses or is_half):
                 self._mark(position + 1)
         self._place_waiting()
-        return self._messages.copy()
+        return self._turns.messages.copy()
 
     def _mark(self, done: int) -> None:
-        self._marks.append((done, len(self._messages), len(self._ids)))
+        self._marks.append((done, self._turns.mark(), len(self._ids)))
 
     def _open(self, snapshot: Snapshot) -> None:
-        done = 0
+        format, demands, turns, done = self._format, self.server.demands, self._turns, 0
+        hoists = format.user_first or demands.one_system_message or not demands.system_role
         for step in snapshot.steps[: opening_length(snapshot.steps)]:
-            message = step.entries[0].message
-            if not self._hoists:
-                self._add(
-                    self._format.text_message("system", step.shown.text) if step.shown else message.wire
-                )
-            elif message.other and self._format.user_first:
+            entry = step.entries[0]
+            is_own, text = (
+                entry.stamp.format == format.name,
+                step.shown.text if step.shown else entry.message.text,
+            )
+            if is_own and hoists and (entry.message.lasting or (entry.message.other and not text)):
                 break
-            else:
-                self.hoisted.append(step.shown.text if step.shown else message.text)
+            if hoists:
+                self.hoisted += [text] * bool(text)
+            elif is_own and not step.shown:
+                turns.add("system", entry.message.wire)
+            elif text:
+                turns.add("system", format.text_message("system", text))
             done += 1
-        if self._resources:
-            self._say(self._resources)
-        self.opening = len(self._messages)
+        if not demands.system_role:
+            for text in filter(None, (self.target.system, *self.hoisted)):
+                turns.say(quote("system", text))
+        if self.target.resources:
+            turns.say(self.target.resources)
+        self.opening = len(turns.messages)
         for key, pin in snapshot.pins.items():
-            self._say(pin_text(key, pin.text))
+            turns.say(pin_text(key, pin.text))
         self._mark(done)
 
-    def _add(self, message: Json) -> None:
-        self._messages.insert(len(self._messages), message)
-
-    def _say(self, text: str) -> None:
-        self._add(self._format.text_message("user", text))
-
     def _add_step(self, step: Step, before: Step | None) -> None:
-        format = self._format
+        format, turns = self._format, self._turns
         if step.kind == "reply":
             self._add_reply(step)
         elif step.kind == "late":
-            self._say(f"{LATE_HEADING}\n{_result_text(step.answers[0])}")
+            turns.say(f"{LATE_HEADING}\n{_result_text(step.answers[0])}")
         elif step.shown:
-            self._say(step.shown.text)
-        elif step.kind == "system" and format.user_first:
-            self._waiting.append(format.show(step.entries[0].message.wire))
-            if not self._traits.system_messages:  # as quoted text, it may stand anywhere
-                self._place_waiting()
-        elif step.kind == "system" and self._one_system:
-            self._say(quote("system", step.entries[0].message.text))
-        elif rest := step.entries[0].message.rest:
-            if before and _shares(before, step) and not before.flat:
-                self._messages[-1] = format.join(self._messages[-1], rest)
-            else:
-                self._add(format.show(rest))
+            turns.say(step.shown.text)
+        elif step.kind == "system":
+            self._add_system(step.entries[0])
+        elif self._converter.must_convert(entry := step.entries[0]):
+            turns.user(format.show(self._converter.user(entry)))
+        elif rest := entry.message.rest:
+            turns.user(format.show(rest), bool(before and _shares(before, step)))
+
+    def _add_system(self, entry: Entry) -> None:
+        demands, is_own = self.server.demands, entry.stamp.format == self._format.name
+        is_item = is_own and "role" not in entry.message.wire  # no message at all, such as an approval
+        if not is_item and (demands.one_system_message or not demands.system_role):
+            self._quote_system(entry)
+        elif not self._format.user_first:
+            if message := entry.message.wire if is_own else self._converted_system(entry):
+                self._turns.add("system", message)
+        elif self.server.traits.system_messages and self._format.marks_blocks:
+            self._waiting.append(entry)
+        else:
+            self._quote_system(entry)
+
+    def _converted_system(self, entry: Entry) -> Json | None:
+        return self._format.text_message("system", text) if (text := self._converter.text([entry])) else None
+
+    def _quote_system(self, entry: Entry) -> None:
+        if text := self._converter.text([entry]):
+            self._turns.say(quote("system", text))
 
     def _place_waiting(self) -> None:
         """A system message may stand only after a user message, before a reply or the end."""
         waiting, self._waiting = self._waiting, []
-        legal = self._traits.system_messages and self._messages and self._messages[-1]["role"] == "user"
-        for message in waiting:
-            if legal:
-                self._add(message)
-            else:
-                self._say(quote("system", self._format.parse(message).own_text()))
+        is_legal = self._turns.last in ("user", "results")
+        for entry in waiting:
+            is_own = entry.stamp.format == self._format.name
+            if not is_legal:
+                self._quote_system(entry)
+            elif (
+                message := self._format.show(entry.message.wire) if is_own else self._converted_system(entry)
+            ):
+                self._turns.abandon_uses()
+                self._turns.add("system", message)
 
     def _add_reply(self, step: Step) -> None:
-        format, calls = self._format, step.calls
-        ids = [self._unique(call) for call in calls]
-        answers = [_answered(answer, calls[answer.call], ids[answer.call]) for answer in step.answers]
-        if step.flat or not all(map(format.can_show, answers)):
-            return self._say(_as_text(step))
+        format, server, turns, entries = self._format, self.server, self._turns, step.entries
+        # To a chat template, each text of a reply in several items would be a turn of its own.
+        in_pieces = (
+            server.demands.alternating_roles and sum(bool(entry.message.text) for entry in entries) > 1
+        )
+        afresh = in_pieces or any(entry.stamp.format != format.name for entry in entries)
+        calls = [mend.mended(call, self._unique(call), server.tools, afresh) for call in step.calls]
+        attached = list[Json]()
+        answers = [self._answered(answer, calls[answer.call], afresh, attached) for answer in step.answers]
+        if step.flat or len(calls) > server.demands.max_calls or not all(map(format.can_show, answers)):
+            return turns.say(_as_text(step))
         if step.shown:
             reply = [format.text_message("assistant", step.shown.text)]
         else:
-            reply = format.show_reply(
-                [entry.message for entry in step.entries], ids, step.stripped, self._traits
-            )
+            messages = [entry.message for entry in entries]
+            if afresh:
+                messages = list(map(format.parse, self._converter.reply(entries, calls)))
+                calls = [call for message in messages for call in message.calls]
+            readable = server.demands.takes_reasoning and step.is_from(format.name, server.traits.maker)
+            stripped = not afresh and (step.stripped or not readable)
+            replayed = Replayed(messages, calls, stripped, step.born < self._cited_from)
+            reply = format.show_reply(replayed, server) if messages else []
         if not reply:
             return
         self._place_waiting()
-        if format.user_first and not self._messages and not format.opens_itself(reply[0]):
-            self._say(OPENER)
-        elif format.user_first and self._follows_reply() and not step.entries[0].message.continues:
-            self._say(CONTINUE)  # or the provider would merge two replies into one
-        for message in (*reply, *(format.show_results(answers) if answers else ())):
-            self._add(message)
+        if not (continues := not afresh and any(entry.message.continues for entry in entries)):
+            turns.abandon_uses()
+        turns.reply(reply, continues)
+        for entry in () if afresh or step.shown else entries:
+            turns.open_uses.update(entry.message.open_uses)
+            turns.open_uses.difference_update(entry.message.closed_uses)
+        if answers:
+            turns.add("results", *format.show_results(answers, server))
+        for message in self._converter.attachments(attached):
+            turns.user(message)
 
-    def _follows_reply(self) -> bool:
-        return bool(self._messages) and self._messages[-1]["role"] in ("assistant", "model")
+    def _answered(self, answer: Answer, call: Call, afresh: bool, attached: list[Json]) -> Answered:
+        entry, text = answer.entry, answer.shown.text if answer.shown else None
+        block = answer.result.block if answer.result else None
+        if entry and (afresh or self._converter.must_convert(entry)):
+            if text is None and self._format.can_show(Answered(answer.call, call, call.id, None, "")):
+                block, after = self._converter.result(entry, answer.slot, call)
+                attached += after
+            else:
+                block, text = None, answer.text
+        return Answered(answer.call, call, call.id, block, text)
 
     def _unique(self, call: Call) -> str:
-        """The call's own id, unless the provider would refuse it. The same view always gives the same ids."""
-        candidate = call.id
-        while candidate in self._ids or not self._valid_id(candidate):
-            candidate = f"call_{hashlib.sha256(f'{candidate} {len(self._ids)}'.encode()).hexdigest()[:20]}"
-        self._ids[candidate] = None
-        return candidate
-
-
-def _answered(answer: Answer, call: Call, wire_id: str) -> Answered:
-    block, shown = answer.result.block if answer.result else None, answer.shown
-    return Answered(answer.call, call, wire_id, block, shown.text if shown else None)
-
-
-def _basis(snapshot: Snapshot) -> object:
-    return snapshot.key, snapshot.generation, opening_length(snapshot.steps)
+        id = mend.usable_id(call, self._ids, len(self._ids), self._is_valid_id)
+        self._ids[id] = None
+        return id
 
 
 def _shares(reply: Step, following: Step) -> bool:

@@ -1,13 +1,14 @@
 """A format, a model and a fixed prefix together: all that it takes to read messages and write requests."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct, structs
 
 from ebbtide_actors.model.message import Counts, Json, Media, Message, Shown
 from ebbtide_actors.model.setup import Counter, RejectedSummary, SummaryJob
-from ebbtide_actors.model.usage import CachePlan
+from ebbtide_actors.model.usage import CachePlan, Report
 from ebbtide_actors.model.view import Snapshot, Step
 from ebbtide_actors.transcript.changes import Arrival
 
@@ -15,28 +16,35 @@ from ..formats import FORMATS
 from ..formats.base import Format, Parts, Response, drop_markers
 from ..formats.normalize import Malformed, measured, plain, repaired
 from ..formats.payload import Payload, Spare
-from ..providers.catalog import Traits
-from ..providers.prices import Listing
+from ..providers.catalog import Traits, find_provider
+from ..providers.prices import Listing, find_listing
 from ..tokens.media import media_tokens
 from ..tokens.text import count_sample
-from .render import Rendering
+from .render import Rendering, Target
 
 _CALL_FRAMING = 6
 _SEALED_PER_TOKEN = 6  # characters of signature for one token of the reasoning that it hides
 
 
 class Wire(Struct, frozen=True, eq=False):
-    format: Format
+    target: Target
     model: str
-    traits: Traits
     counter: Counter
     system: Any = None
     tools: list[Json] = []
-    resources: str = ""
     options: Json = {}
     cache: CachePlan = CachePlan("off", "", None, "")  # for a summary job
     listing: Listing | None = None
     answers_recall: bool = False
+    buys_long_cache: bool = False  # at a price that the list lacks
+
+    @property
+    def format(self) -> Format:
+        return self.target.format
+
+    @property
+    def traits(self) -> Traits:
+        return self.target.server.traits
 
     def admit(self, given: Any, root: str) -> Arrival:
         """Checks one of the caller's messages and makes it ours."""
@@ -60,9 +68,9 @@ class Wire(Struct, frozen=True, eq=False):
         except Malformed as fault:
             raise fault.public("response") from None
 
-    def parse(self, message: Json) -> Message:
+    def parse(self, message: Json, format: str) -> Message:
         try:
-            return self.format.parse(message)
+            return FORMATS[format].parse(message)
         except Malformed as fault:
             raise fault.public("message") from None
 
@@ -84,10 +92,16 @@ class Wire(Struct, frozen=True, eq=False):
         return round(sum(media_tokens(item, self.traits, self.counter) for item in media) / self.traits.ratio)
 
     def rendering(self) -> Rendering:
-        return Rendering(self.format, self.traits, self.resources)
+        return Rendering(self.target)
 
-    def payload(self, rendering: Rendering, view: Snapshot, cache: CachePlan, stream: bool) -> Payload:
-        return self._payload(self._parts(rendering, view, cache, stream), rendering.spare)
+    def payload(
+        self, rendering: Rendering, view: Snapshot, cache: CachePlan, stream: bool, output: int
+    ) -> Payload:
+        """`output` is the room that is reserved for the reply."""
+        parts, key = self._parts(rendering, view, cache, stream), self.format.output_keys[0]
+        if (parts.options.get(key) or 0) > output:
+            parts = structs.replace(parts, options=parts.options | {key: output})
+        return self._payload(parts, rendering.spare)
 
     def _parts(self, rendering: Rendering, view: Snapshot, cache: CachePlan, stream: bool) -> Parts:
         messages, system = rendering.render(view), self.system
@@ -96,14 +110,15 @@ class Wire(Struct, frozen=True, eq=False):
             system = [*blocks, *({"type": "text", "text": text} for text in rendering.hoisted)]
         return Parts(
             model=self.model,
-            system=system,
+            system=system if rendering.server.demands.system_role else None,
             tools=self.tools,
-            options=self.options,
+            options=_container(view, self.format) | self.options,
             messages=messages,
             opening=rendering.opening,
             stream=stream,
             cache=cache,
             traits=self.traits,
+            demands=rendering.server.demands,
         )
 
     def _payload(self, parts: Parts, spare: Spare) -> Payload:
@@ -120,7 +135,7 @@ class Wire(Struct, frozen=True, eq=False):
                 self.rendering(), structs.replace(view, steps=(*view.steps, ask)), self.cache, False
             )
         else:
-            alone = Rendering(self.format, self.traits, "")
+            alone = Rendering(structs.replace(self.target, resources="", system=""))
             parts = self._parts(alone, Snapshot(steps=(ask,)), structs.replace(self.cache, mode="off"), False)
             parts = structs.replace(parts, system=None, tools=[])
             options = {k: v for k, v in options.items() if k not in ("tool_choice", "parallel_tool_calls")}
@@ -128,18 +143,52 @@ class Wire(Struct, frozen=True, eq=False):
         return SummaryJob(params, text, self.format.name, max_tokens)
 
     def summary_text(self, answer: Any) -> str:
-        """The summariser may have used any provider, so its response may be in any format."""
         if isinstance(answer, str):
             return repaired(answer)
+        if not (read := self._read_summary(answer)):
+            raise RejectedSummary("the summariser returned neither text nor a provider's response")
+        response, messages = read
+        if response.ending != "complete":
+            raise RejectedSummary("the summary was cut off")
+        if any(message.calls for message in messages):
+            raise RejectedSummary("the summariser called a tool")
+        return "\n".join(message.text for message in messages)
+
+    def summary_costs(self, answer: Any) -> tuple[float, float] | None:
+        if isinstance(answer, str) or not (read := self._read_summary(answer)) or not read[0].report:
+            return None
+        given = plain(answer, "summary")
+        model = str(given.get("model") or given.get("modelVersion") or given.get("model_version") or "")
+        if model.startswith(self.model):
+            return self.costs(read[0].report)
+        listing = find_listing(model, find_provider(None, model, False)) if model else None
+        return listing.costs(read[0].report) if listing else None
+
+    def _read_summary(self, answer: Any) -> tuple[Response, list[Message]] | None:
+        """The summariser may have used any provider, so its response may be in any format."""
         for format in dict.fromkeys((self.format, *FORMATS.values())):
-            try:
+            with suppress(Malformed, ValueError, TypeError):
                 response = format.read_response(dict(plain(answer, "summary")))
-                messages = [format.parse(message) for message in response.messages]
-            except (Malformed, ValueError, TypeError):
-                continue
-            if response.ending != "whole":
-                raise RejectedSummary("the summary was cut off")
-            if any(message.calls for message in messages):
-                raise RejectedSummary("the summariser called a tool")
-            return "\n".join(message.text for message in messages)
-        raise RejectedSummary("the summariser returned neither text nor a provider's response")
+                return response, [format.parse(message) for message in response.messages]
+        return None
+
+    def costs(self, report: Report) -> tuple[float, float] | None:
+        is_unlisted = self.buys_long_cache and report.usage.cache_write_tokens
+        return self.listing.costs(report) if self.listing and not is_unlisted else None
+
+
+def awaiting_server(view: Snapshot) -> Step | None:
+    """The last reply, if a tool of the provider's is still running for it."""
+    last = next((step for step in reversed(view.steps) if step.kind in ("reply", "user")), None)
+    messages = (
+        [entry.message for entry in last.entries] if last and last.kind == "reply" and not last.flat else []
+    )
+    runs = any(m.open_uses or any('"tool_id"' in call.extras for call in m.calls) for m in messages)
+    return last if runs else None
+
+
+def _container(view: Snapshot, format: Format) -> Json:
+    step = awaiting_server(view)
+    stamps = (entry.stamp for entry in step.entries) if step else ()
+    container = next((s.container for s in stamps if s.container and s.format == format.name), None)
+    return {"container": container} if container else {}

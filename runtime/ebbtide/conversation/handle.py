@@ -17,17 +17,19 @@ from ebbtide_actors.model.view import FRAMING, pin_text
 from ebbtide_actors.transcript import changes
 from ebbtide_actors.transcript.commands import Fork
 
+from ..assembler.convert import history_in
 from ..formats.normalize import checked_id, plain
 from ..recall.answers import answer
 from ..recall.search import Hit
 from .append import admit, append, append_result
-from .reply import Reply, ToolCall, record, recover, to_tool_call
-from .request import Request, assemble, with_options
+from .recover import recover
+from .reply import Reply, ToolCall, record, to_tool_call
+from .request import Request, assemble, receipt_of, with_options
 from .rewind import rewind
 from .session import Session
 from .status import Status, status_of
 from .stream import Stream
-from .sync import sync
+from .sync import listed, sync
 
 E = TypeVar("E")
 
@@ -155,7 +157,8 @@ class Conversation:
 
         If cancelled, call it again: repeating it changes nothing.
         """
-        return await record(self._session, request, self._session.wire.read_response(response))
+        wire = receipt_of(request, self._session).session.wire
+        return await record(self._session, request, wire.read_response(response))
 
     def stream(self, request: Request, events: AsyncIterable[E]) -> Stream[E]:
         """The streamed form of `record`. Use it with `async with`: iterate, then read `.reply`.
@@ -166,10 +169,11 @@ class Conversation:
 
         It raises as `record` does. If the block is cancelled, the text so far is stored.
         """
-        return Stream(events, self._unchecked.wire, lambda read: record(self._session, request, read))
+        wire = receipt_of(request, self._unchecked).session.wire
+        return Stream(events, wire, lambda read: record(self._session, request, read))
 
     async def recover(self, request: Request, error: Any) -> bool:
-        """True if the provider refused a request as too large. The next one is then smaller.
+        """True if the next request will cure this refusal, by being smaller or by a mend.
 
         Args:
             request: The request that was refused.
@@ -178,13 +182,13 @@ class Conversation:
         Raises:
             Conflict: The conversation was deleted since.
 
-        If cancelled, the limit may have been learned.
+        If cancelled, the lesson may have been learned.
         """
         return await recover(self._session, request, error)
 
     async def pending_calls(self) -> list[ToolCall]:
         """The calls that have no result yet, deferred ones included. It only reads."""
-        return [to_tool_call(call) for call in (await self._session.read()).pending_calls()]
+        return [to_tool_call(call) for call in (await self._session.read()).pending_calls() if not call.void]
 
     async def defer(self, call_id: str) -> None:
         """Has requests show the call `call_id` as not run yet, rather than interrupted.
@@ -217,23 +221,25 @@ class Conversation:
         await self._session.write(lambda view: changes.repin(view, self._unchecked.setup, key, None))
 
     async def history(self) -> list[Json]:
-        """Every message as it came, in order of arrival. It only reads.
+        """Every message as it came, in order of arrival. Another format's are converted. It only reads.
 
         Raises:
             Conflict: The conversation was rewound or deleted during the read.
         """
-        return [row.message for row in await self._session.in_thread((await self._session.log()).rows)]
+        session = self._session
+        return [message for _, message in await session.in_thread(listed, session, await session.log())]
 
     async def export(self) -> Json:
         """The history with its times and settings, as `ebbtide replay` reads it. It raises as `history`."""
         session = self._session
-        entries = await session.in_thread((await session.log()).entries)
+        log = await session.log()
+        pairs = await session.in_thread(lambda: list(history_in(session.wire.format, log.entries())))
         stored = msgspec.json.decode(session.setup.settings)
         return {
             **{key: stored[key] for key in ("format", "model", "system", "tools", "resources", "options")},
             "window": session.setup.window,
-            "messages": [entry.message.wire for entry in entries],
-            "times": [entry.stamp.at for entry in entries],
+            "messages": [message for _, message in pairs],
+            "times": [entry.stamp.at for entry, _ in pairs],
         }
 
     async def read(self, handle: str) -> str:

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+import msgspec
 from msgspec import Struct, structs
 
-from ebbtide_actors.messages import Lessons, Measure, Refused
+from ebbtide_actors.messages import Lessons, Measure
 from ebbtide_actors.model.errors import Conflict
 from ebbtide_actors.model.events import Event, UsageRecorded
 from ebbtide_actors.model.message import Call, Entry, Stamp
@@ -15,12 +16,12 @@ from ebbtide_actors.model.usage import Meter, Report, Sent, Usage
 from ebbtide_actors.model.view import Snapshot
 from ebbtide_actors.transcript import changes
 from ebbtide_actors.transcript.changes import Arrival, Change
-from ebbtide_actors.transcript.edits import Limited, Metered
+from ebbtide_actors.transcript.edits import Edit, Limited, Metered
 from ebbtide_actors.transcript.trail import grew_from
 
+from ..assembler.mend import is_malformed, takes_text
 from ..assembler.wire import Wire
-from ..formats.base import INTERRUPTED, Response
-from ..providers.refusals import find_overflow
+from ..formats.base import INTERRUPTED, Ending, Response
 from ..recall.answers import answer
 from ..recall.log_reader import LogReader
 from ..recall.tools import RECALL_NAMES
@@ -37,16 +38,23 @@ class ToolCall(Struct, frozen=True):
     Attributes:
         id: What `tool_result` takes.
         name: The tool's.
-        arguments: Parsed JSON, or the model's own text where that is no JSON.
+        arguments: Parsed JSON, or a custom tool's text.
+        toolset_name: Anthropic's, for a tool of a toolset. Names are unique only within one.
+        namespace: OpenAI's, likewise.
+        caller: The provider's own object, where its code made the call.
     """
 
     id: str
     name: str
     arguments: Any
+    toolset_name: str | None = None
+    namespace: str | None = None
+    caller: Any = None
 
 
 def to_tool_call(call: Call) -> ToolCall:
-    return ToolCall(call.id, call.name, call.arguments if "custom" in call.kind else call.parsed_arguments())
+    arguments = call.arguments if takes_text(call) else call.parsed_arguments()
+    return ToolCall(call.id, call.name, arguments, **msgspec.json.decode(call.extras or "{}"))
 
 
 class Reply(Struct, frozen=True):
@@ -55,9 +63,12 @@ class Reply(Struct, frozen=True):
     Attributes:
         text: The visible text.
         stop_reason: The provider's own, or "interrupted" for a stream that was cut.
-        tool_calls: Those for the application. Calls of the recall tools are answered already.
+        tool_calls: Those for the application. Calls of the recall tools are answered already, and
+            those that were cut off, refused or malformed are left out.
         usage: All zero if the provider reported none.
         done: False while the model has something to respond to, so that the loop should go on.
+        ending: Why the turn ended, in any format: "complete", "cut" by the output limit, "refused",
+            "paused" by the provider, "interrupted", or "invalid-call".
     """
 
     text: str
@@ -65,6 +76,7 @@ class Reply(Struct, frozen=True):
     tool_calls: list[ToolCall]
     usage: Usage
     done: bool
+    ending: Ending = "complete"
 
 
 class _Answered(Conflict):
@@ -76,8 +88,9 @@ async def record(session: Session, request: Request, response: Response) -> Repl
     receipt = receipt_of(request, session)
     name, setup, wire, sent = session.name, receipt.session.setup, receipt.session.wire, receipt.sent
     report, now = response.report, session.supervisor.clock()
-    arrivals = await admit(session, response.messages, "response.messages")
-    recalled, costs = await _recall(session, wire, arrivals), _costs(wire, report)
+    arrivals = await admit(receipt.session, response.messages, "response.messages")
+    void = _void_calls(response, arrivals)
+    recalled, costs = await _recall(session, wire, arrivals, void), wire.costs(report) if report else None
     lessons, events = None, list[Event]()
     if report:
         lessons = await session.supervisor.budget.ask(Measure(receipt.session, receipt.meter, sent, report))
@@ -94,16 +107,20 @@ async def record(session: Session, request: Request, response: Response) -> Repl
         if not arrivals and (report is None or (meter.last_sent and meter.last_sent.ticket == sent.ticket)):
             return None
         stale, paused = is_stale(snapshot, setup, sent.revision), response.ending == "paused"
-        stamps = [Stamp(now, after=sent.revision, ticket=sent.ticket, stale=stale, paused=paused)] * len(
-            arrivals
+        stamp = Stamp(
+            now, sent.revision, sent.ticket, stale=stale, paused=paused, container=response.container
         )
+        stamps = [structs.replace(stamp, void=positions) if positions else stamp for positions in void]
         if report and lessons:
             meter = _metered(meter, report, lessons, costs)
             stamps[:1] = [structs.replace(stamp, output=lessons.output) for stamp in stamps[:1]]
         change = changes.append(snapshot, name, setup, arrivals, stamps)
         if recalled:  # the ids of calls that came without one are known only now
             calls = [
-                call for entry in change.entries for call in entry.message.calls if call.name in RECALL_NAMES
+                call
+                for entry in change.entries
+                for call in entry.message.calls
+                if call.name in RECALL_NAMES and not call.void
             ]
             results = [
                 wire.admit(wire.format.result_message(call, *answered), "recall")
@@ -111,7 +128,8 @@ async def record(session: Session, request: Request, response: Response) -> Repl
             ]
             stamps += [Stamp(now)] * len(results)
             change = changes.append(snapshot, name, setup, [*arrivals, *results], stamps)
-        edits = [Metered(structs.replace(meter, last_sent=sent))]
+        edits: list[Edit] = [Metered(structs.replace(meter, last_sent=sent))]
+        edits += [Limited(lessons.limit)] if lessons and lessons.limit else []
         return structs.replace(change, edits=edits, events=[*change.events, *events])
 
     with suppress(_Answered):
@@ -126,27 +144,39 @@ async def record(session: Session, request: Request, response: Response) -> Repl
     return _reply(log.snapshot, wire, response, await session.in_thread(_repeated, log, sent, arrivals))
 
 
-async def _recall(session: Session, wire: Wire, arrivals: Sequence[Arrival]) -> list[tuple[str, bool]]:
-    calls = [call for arrival in arrivals for call in arrival.message.calls if call.name in RECALL_NAMES]
+def _void_calls(response: Response, arrivals: Sequence[Arrival]) -> list[tuple[int, ...]]:
+    """For each message, the positions of the calls that must not run."""
+    last = next((arrival.message.calls[-1] for arrival in reversed(arrivals) if arrival.message.calls), None)
+
+    def is_void(call: Call) -> bool:
+        may_be_half = response.may_end_in_a_call or takes_text(call) or not call.arguments
+        is_cut = response.ending == "cut" and call is last and may_be_half
+        return response.ending in ("refused", "invalid-call") or is_cut or is_malformed(call)
+
+    return [tuple(at for at, call in enumerate(a.message.calls) if is_void(call)) for a in arrivals]
+
+
+async def _recall(
+    session: Session, wire: Wire, arrivals: Sequence[Arrival], void: Sequence[tuple[int, ...]]
+) -> list[tuple[str, bool]]:
+    calls = [
+        call
+        for arrival, positions in zip(arrivals, void, strict=True)
+        for at, call in enumerate(arrival.message.calls)
+        if call.name in RECALL_NAMES and at not in positions
+    ]
     if not calls or not wire.answers_recall:
         return []
     log = await session.log()
     return [await session.look_up(answer, log, call.name, call.arguments, len(calls)) for call in calls]
 
 
-def _costs(wire: Wire, report: Report | None) -> tuple[float, float] | None:
-    with suppress(ValueError, LookupError):  # figures that cannot be priced are no reason to lose the reply
-        return wire.listing.costs(report) if report and wire.listing else None
-    return None
-
-
 def _metered(meter: Meter, report: Report, lessons: Lessons, costs: tuple[float, float] | None) -> Meter:
-    return Meter(
+    return structs.replace(
+        meter.charged(costs),
         calibration=lessons.calibration,
         last_usage=report.usage,
         total=meter.total + report.usage,
-        cost=(meter.cost or 0.0) + costs[0] if costs else meter.cost,
-        uncached_cost=(meter.uncached_cost or 0.0) + costs[1] if costs else meter.uncached_cost,
         reports=meter.reports + 1,
         long_ttl_gain=lessons.long_ttl_gain,
     )
@@ -163,6 +193,10 @@ def _repeated(log: LogReader, sent: Sent, arrivals: Sequence[Arrival]) -> list[E
 def _reply(snapshot: Snapshot, wire: Wire, response: Response, entries: Sequence[Entry]) -> Reply:
     by_server = {result.call_id for entry in entries for result in entry.message.results}
     calls = [call for entry in entries for call in entry.message.calls if call.id not in by_server]
+    ending = (
+        "invalid-call" if response.ending == "complete" and any(c.void for c in calls) else response.ending
+    )
+    may_retry, calls = ending == "invalid-call" and bool(calls), [call for call in calls if not call.void]
     ours = RECALL_NAMES if wire.answers_recall else ()
     last = next((step for step in reversed(snapshot.steps) if step.kind in ("reply", "user", "late")), None)
     waiting = last is not None and last.kind != "reply"
@@ -173,23 +207,6 @@ def _reply(snapshot: Snapshot, wire: Wire, response: Response, entries: Sequence
         response.stop_reason,
         [to_tool_call(call) for call in calls if call.name not in ours],
         response.report.usage if response.report else Usage(),
-        not (calls or waiting or response.ending == "paused"),
+        not (calls or waiting or may_retry or ending == "paused"),
+        ending,
     )
-
-
-async def recover(session: Session, request: Request, error: Any) -> bool:
-    receipt = receipt_of(request, session)
-    if (overflow := find_overflow(error, receipt.sent.reserve)) is None:
-        return False
-    refused = Refused(receipt.session, await session.read(), receipt.sent, overflow)
-    calibration, limit, curable = await session.supervisor.budget.ask(refused)
-
-    def decide(snapshot: Snapshot) -> Change:
-        if snapshot.key != receipt.key:
-            raise Conflict("the conversation was deleted after this request was made")
-        return Change(
-            edits=[Metered(structs.replace(snapshot.meter, calibration=calibration)), Limited(limit)]
-        )
-
-    await session.write(decide)
-    return curable

@@ -12,7 +12,7 @@ from ebbtide_actors.model.errors import Conflict, InvalidMessage
 from ebbtide_actors.model.events import RequestAssembled
 from ebbtide_actors.model.message import Json, Shown
 from ebbtide_actors.model.tags import quote
-from ebbtide_actors.model.usage import CachePlan, Meter, Sent
+from ebbtide_actors.model.usage import Meter, Sent
 from ebbtide_actors.model.view import Snapshot
 
 from ..assembler.ready import make_ready
@@ -31,6 +31,7 @@ class Receipt(Struct, frozen=True):
     trail: bytes
     meter: Meter
     sent: Sent
+    lesson: Json  # what refusals had taught of its server
 
 
 class Request:
@@ -43,7 +44,7 @@ class Request:
 
     def __init__(self, payload: Payload, planned: Planned, receipt: Receipt) -> None:
         self.tokens, self.cache = planned.gauged.expected, planned.cache
-        self._payload, self._receipt = payload, receipt
+        self._payload, self._receipt, self._is_mended = payload, receipt, False
 
     @cached_property
     def params(self) -> Json:
@@ -71,7 +72,7 @@ def receipt_of(request: Request, session: Session) -> Receipt:
 async def with_options(session: Session, options: Mapping[str, Any]) -> Session:
     """For one request. The stored settings stay the handle's."""
     format, own = session.wire.format, session.setup
-    overrides = format.flat_options(plain(options, "options"))
+    overrides = format.flat_options(plain(format.schemas_in(options), "options"))
     # The output limit has two names in one format, and only one may be sent.
     replaced = format.output_keys if not overrides.keys().isdisjoint(format.output_keys) else ()
     kept = {key: value for key, value in session.settings.options.items() if key not in replaced}
@@ -105,29 +106,38 @@ async def assemble(session: Session, stream: bool, context: str | None) -> Reque
             break
         refusals.append(verdict)
         await actors.compactor.ask(Compact(session, snapshot, verdict.trigger))
-    payload = await _render(session, snapshot, verdict.cache, stream)
+    payload = await _render(session, snapshot, verdict, stream)
     figures = verdict.gauged.expected, verdict.gauged.budget, len(payload.messages), verdict.cache.mode
     actors.publish(
         RequestAssembled(session.name, setup.model, setup.provider, *figures, time.perf_counter() - started)
     )
     return Request(
-        payload, verdict, Receipt(session, snapshot.key, snapshot.trail, snapshot.meter, verdict.sent)
+        payload,
+        verdict,
+        Receipt(
+            session,
+            snapshot.key,
+            snapshot.trail,
+            snapshot.meter,
+            verdict.sent,
+            snapshot.lessons.get(session.wire.target.name, {}),
+        ),
     )
 
 
-async def _render(session: Session, snapshot: Snapshot, cache: CachePlan, stream: bool) -> Payload:
+async def _render(session: Session, snapshot: Snapshot, planned: Planned, stream: bool) -> Payload:
     wire, kept = session.wire, session.supervisor.renderings
     rendering = kept.get(session.name)
-    if not rendering or rendering.made_for != (wire.traits, wire.resources):
+    if not rendering or (rendering.target is not wire.target and rendering.target != wire.target):
         rendering = wire.rendering()
     if rendering.work_for(snapshot) > _RENDER_INLINE:
         rendering = wire.rendering()  # its own, since other requests go on meanwhile
         await session.in_thread(rendering.render, snapshot)
-    payload = wire.payload(rendering, snapshot, cache, stream)
+    payload = wire.payload(rendering, snapshot, planned.cache, stream, planned.sent.reserve)
     pins = sum(len(pin.text) for pin in snapshot.pins.values())
     kept.put(
         session.name,
         rendering,
-        (2 if rendering.spare else 1) * snapshot.load.size + 3 * (pins + len(wire.resources)),
+        (2 if rendering.spare else 1) * snapshot.load.size + 3 * (pins + len(wire.target.resources)),
     )
     return payload

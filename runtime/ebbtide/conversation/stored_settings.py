@@ -8,6 +8,7 @@ from msgspec import Struct
 from ebbtide_actors.model.policy import Policy
 from ebbtide_actors.transcript.stored import pin, unpin
 
+from ..providers.rules import Rules, stated
 from ..stores.credentials import without_credentials
 
 
@@ -22,6 +23,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     resources: Any = None
     policy: Policy = Policy()
     recall: bool | None = None
+    rules: Rules | None = None
 
 
 class _StoredPolicy(Struct):
@@ -63,6 +65,7 @@ class _StoredSettings(Struct):
     resources: Any
     policy: _StoredPolicy
     recall: bool | None
+    rules: dict[str, Any] = {}
 
 
 def encode_settings(settings: Settings) -> bytes:
@@ -72,13 +75,16 @@ def encode_settings(settings: Settings) -> bytes:
         options=without_credentials(settings.options),
         tools=without_credentials(settings.tools),
         policy=pin(_StoredPolicy, settings.policy),
+        rules=stated(settings.rules),
     )
     return msgspec.json.encode(stored)
 
 
 def decode_settings(document: bytes) -> Settings:
     stored = msgspec.json.decode(document, type=_StoredSettings)
-    return unpin(Settings, stored, policy=_policy(stored.policy))
+    return unpin(
+        Settings, stored, policy=_policy(stored.policy), rules=Rules(**stored.rules) if stored.rules else None
+    )
 
 
 def _policy(stored: _StoredPolicy) -> Policy:

@@ -112,4 +112,4 @@ class Stream(Generic[E]):
             return self._wire.read_response(whole)
         text = repaired(self._accumulator.text())
         said = [self._wire.format.text_message("assistant", text)] if text.strip() else []
-        return Response(said, INTERRUPTED, self._accumulator.usage(), "cut")
+        return Response(said, INTERRUPTED, self._accumulator.usage(), "interrupted")

@@ -11,6 +11,7 @@ from .base import Accumulator
 from .fields import fields, figure, objects
 from .normalize import plain
 
+CALL_DROPPED = "call_dropped"  # ours: the unfinished call is gone, so those that are left are whole
 _PIECES = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
 
 
@@ -33,7 +34,12 @@ def read_usage(counts: Any, ran_tools: bool = False) -> Report | None:
     elif ran_tools or (isinstance(server_tools, dict) and any(server_tools.values())):
         occupancy = 0  # a sum over the server's rounds
     long_writes = figure(counts, "cache_creation", "ephemeral_1h_input_tokens")
-    return Report(usage, occupancy, long_writes, counts.get("cache_read_input_tokens") is not None)
+    # Searches have a price of their own, and other iterations are outside these totals.
+    searched = figure(counts, "server_tool_use", "web_search_requests") > 0
+    has_extras = searched or any(iteration.get("type") != "message" for iteration in iterations)
+    return Report(
+        usage, occupancy, long_writes, counts.get("cache_read_input_tokens") is not None, has_extras
+    )
 
 
 class AnthropicAccumulator(Accumulator):
@@ -58,10 +64,12 @@ class AnthropicAccumulator(Accumulator):
         elif kind == "content_block_stop":
             if found.get("incomplete"):
                 del self._blocks[found["index"]]
+                self._message[CALL_DROPPED] = True
         elif kind == "message_start":
             self._message = plain(found["message"], "event")
         elif kind == "message_delta":
-            self._message |= plain(found.get("delta") or {}, "event")
+            delta = plain(found.get("delta") or {}, "event")
+            self._message |= {key: value for key, value in delta.items() if value is not None}
             usage = plain(found.get("usage") or {}, "event")
             later = {key: value for key, value in usage.items() if value is not None}
             self._message["usage"] = (self._message.get("usage") or {}) | later
@@ -89,6 +97,7 @@ class AnthropicAccumulator(Accumulator):
                 try:
                     block = block | {"input": msgspec.json.decode(plain(joined, "event"))}
                 except msgspec.DecodeError:  # cut off by the output limit: running half a call would be worse
+                    self._message[CALL_DROPPED] = True
                     continue
             content.append(block)
         return self._message | {"content": content}

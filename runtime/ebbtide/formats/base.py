@@ -1,21 +1,25 @@
-"""What a wire format provides. Formats know shapes; the order of a request is decided in `rendering`."""
+"""What a wire format provides. Formats know shapes; the order of a request is decided in `assembler`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
 from ebbtide_actors.model.errors import InvalidMessage
-from ebbtide_actors.model.message import Call, Json, Message, Role
+from ebbtide_actors.model.message import Call, Json, Media, Message, Role
 from ebbtide_actors.model.setup import CacheProfile
 from ebbtide_actors.model.usage import CachePlan, Report
 
 from ..providers.catalog import Traits
+from ..providers.rules import Demands
 from .payload import Messages
 
 INTERRUPTED = "interrupted"
+STAND_IN_SIGNATURE = "skip_thought_signature_validator"  # Gemini's, for a call that another model made
 EMPTY = "(empty)"  # stands in where a provider refuses blank text
+# "paused": the model expects its reply sent back. "invalid-call": arguments are not JSON.
+Ending = Literal["complete", "cut", "refused", "paused", "interrupted", "invalid-call"]
 MARKERS = ("cache_control", "prompt_cache_breakpoint")
 
 
@@ -23,7 +27,26 @@ class Response(Struct, frozen=True):
     messages: list[Json]
     stop_reason: str | None
     report: Report | None
-    ending: Literal["whole", "cut", "paused"] = "whole"  # paused: the model expects its reply sent back
+    ending: Ending = "complete"
+    may_end_in_a_call: bool = False  # if it was cut, its last call may be unfinished though it parses
+    container: str | None = None
+
+
+class Server(Struct, frozen=True):
+    """Whom a request is for."""
+
+    traits: Traits
+    demands: Demands
+    tools: frozenset[str] = frozenset()  # their names
+
+
+class Replayed(Struct, frozen=True):
+    """One reply to render, with its calls as they must go out."""
+
+    messages: Sequence[Message]
+    calls: Sequence[Call]
+    stripped: bool = False  # without its reasoning
+    uncited: bool = False  # without citations that count documents from the start of the request
 
 
 class Answered(Struct, frozen=True):
@@ -48,6 +71,7 @@ class Parts(Struct, frozen=True, kw_only=True):
     stream: bool
     cache: CachePlan
     traits: Traits
+    demands: Demands
 
 
 class Accumulator(ABC):
@@ -83,9 +107,11 @@ class Format(ABC):
     own_types: ClassVar[tuple[str, ...]] = ()  # of blocks
     implied_type: ClassVar[str | None] = None  # of a block that names none
     marks_blocks: ClassVar[bool] = False  # its cache holds blocks, up to markers
-    templated: ClassVar[bool] = False  # a server may put it through the model's chat template
+    parts_key: ClassVar[str] = "content"
+    takes_media_in_results: ClassVar[bool] = True
     user_first: ClassVar[bool] = False  # and no system messages in front
     call_id_pattern: ClassVar[str] = r"[\s\S]+"
+    unstreamed_output: ClassVar[int | None] = None  # past this limit, its SDK wants a stream or a timeout
 
     @abstractmethod
     def parse(self, message: Json) -> Message:
@@ -101,13 +127,22 @@ class Format(ABC):
     def tool(self, name: str, description: str, parameters: Json) -> Json: ...
 
     @abstractmethod
-    def show_reply(
-        self, messages: Sequence[Message], ids: Sequence[str], stripped: bool, traits: Traits
-    ) -> list[Json]:
-        """One reply as the provider takes it back, with `ids` on its calls."""
+    def text_part(self, text: str) -> Json: ...
 
     @abstractmethod
-    def show_results(self, answers: Sequence[Answered]) -> list[Json]: ...
+    def media_part(self, media: Media) -> Json | None:
+        """None where the format has no form for it."""
+
+    @abstractmethod
+    def reply_messages(self, text: str, calls: Sequence[Call]) -> list[Json]:
+        """A reply written afresh. The calls' arguments are JSON objects."""
+
+    @abstractmethod
+    def show_reply(self, reply: Replayed, server: Server) -> list[Json]:
+        """One reply as the provider takes it back."""
+
+    @abstractmethod
+    def show_results(self, answers: Sequence[Answered], server: Server) -> list[Json]: ...
 
     @abstractmethod
     def fields(self, parts: Parts) -> Json:
@@ -152,6 +187,21 @@ class Format(ABC):
         """A user or system message as the provider takes it."""
         return message
 
+    def user_message(self, parts: Sequence[Json]) -> Json:
+        return self.text_message("user", "") | {self.parts_key: list(parts)}
+
+    def merge(self, first: Json, second: Json) -> Json:
+        """Two user messages as one."""
+        one, other = first[self.parts_key], second[self.parts_key]
+        if isinstance(one, str) and isinstance(other, str):
+            return first | {self.parts_key: f"{one}\n\n{other}"}
+        lists = ([self.text_part(part)] if isinstance(part, str) else part for part in (one, other))
+        return first | {self.parts_key: [part for parts in lists for part in parts]}
+
+    def without_uses(self, message: Json, ids: Collection[str]) -> Json:
+        """A message without these calls of server tools."""
+        return message
+
     def can_show(self, answer: Answered) -> bool:
         return True
 
@@ -166,6 +216,18 @@ class Format(ABC):
     def tool_names(self, tool: Json) -> list[str]:
         inner = tool.get("function") or tool.get("custom") or tool
         return [str(inner.get("name") or tool.get("type") or "")] if isinstance(inner, dict) else [""]
+
+    def demands(self, traits: Traits) -> Json:
+        """Rules that hold for this provider in this format only."""
+        return {}
+
+    def beside(self, tools: Sequence[Json], ours: Json) -> Json:
+        """One of our tools, in the manner of the caller's."""
+        return ours
+
+    def cache_lifetime(self, options: Json) -> float | None:
+        """Where the options buy a longer one than the provider's usual."""
+        return None
 
     def takes_functions(self, tools: Sequence[Json]) -> bool:
         """Whether functions of ours can stand beside the caller's tools."""
@@ -186,6 +248,10 @@ class Format(ABC):
             return message.text
         said = (block.get("text") or block.get("refusal") for block in content if not block.get("thought"))
         return "".join(text for text in said if isinstance(text, str))
+
+    def schemas_in(self, options: Any) -> Any:
+        """The options, with any class that stands for a schema written out."""
+        return options
 
     def flat_options(self, options: Json) -> Json:
         return options

@@ -1,5 +1,6 @@
 """What the formats share: checked access to fields, tool results and usage."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, get_args
 
@@ -17,7 +18,9 @@ T = TypeVar("T")
 
 _KINDS: dict[type, str] = {str: "a string", dict: "an object", list: "a list"}
 _MEDIA_KINDS: tuple[MediaKind, ...] = get_args(MediaKind)
-_OPAQUE_KEYS = ("encrypted_content", "encrypted_index", "encrypted_stdout", "signature")
+_OPAQUE_KEYS = ("encrypted_content", "encrypted_index", "encrypted_stdout", "signature", "fingerprint")
+_OPAQUE = re.compile("|".join(_OPAQUE_KEYS))
+PICTURE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")  # that every provider takes
 
 
 def as_json(value: Any) -> str:
@@ -76,6 +79,7 @@ class Content:
     def __init__(self) -> None:
         self.texts: list[str] = []
         self.others: list[str] = []
+        self.blocks: list[str] = []
         self.media: list[Media] = []
         self.thoughts: list[str] = []
         self.sealed = 0
@@ -94,7 +98,14 @@ class Content:
         return self
 
     def add_unknown(self, block: Any) -> None:
-        self.others.append(as_json(_thinned(block)))
+        self.add_private(block)
+        self.blocks.append(
+            as_json(_thinned(block, 0)) if _OPAQUE.search(self.others[-1]) else self.others[-1]
+        )
+
+    def add_private(self, fields: Any) -> None:
+        """They take tokens, but mean nothing to another provider."""
+        self.others.append(as_json(_thinned(fields, 0.25)))
 
     def add_thought(self, text: Any, seal: Any = None) -> None:
         self.thoughts.append(text if isinstance(text, str) else "")
@@ -102,17 +113,18 @@ class Content:
 
     def add_media(self, kind: str, data: Any, detail: Any = "") -> None:
         """`kind` is a MIME type or a block type; `data` is base64, a data URL or an address."""
-        data = data if isinstance(data, str) and "://" not in data[:16] else ""
-        hint = data[:60] if data.startswith("data:") else kind
-        known = next((k for k in _MEDIA_KINDS if k in hint.partition(",")[0]), _MEDIA_KINDS[-1])
-        self.media.append(Media(known, data, str(detail or "")))
+        data = data if isinstance(data, str) else ""
+        data, url = ("", data) if "://" in data[:16] else (data, "")
+        hint = data[5:60].partition(",")[0].partition(";")[0] if data.startswith("data:") else kind
+        known = next((k for k in _MEDIA_KINDS if k in hint), _MEDIA_KINDS[-1])
+        self.media.append(Media(known, data, str(detail or ""), hint if "/" in hint else "", url))
 
     def result(self, call_id: str, block: Json, is_error: bool | None = None, **more: Any) -> Result:
         text = "\n".join((*self.texts, *self.others))
         failed = _says_error(text) if is_error is None else is_error
         return Result(call_id, text, block, failed, tuple(self.media), **more)
 
-    def message(self, role: Role, wire: Json, rest: Json | None, **flags: bool) -> Message:
+    def message(self, role: Role, wire: Json, rest: Json | None, **flags: Any) -> Message:
         return Message(
             role,
             wire,
@@ -124,6 +136,7 @@ class Content:
             tuple(self.calls),
             tuple(self.results),
             tuple(self.media),
+            blocks=tuple(self.blocks),
             **flags,
         )
 
@@ -133,18 +146,41 @@ def _says_error(text: str) -> bool:
     return text.startswith("Error:")
 
 
-def _thinned(value: Any) -> Any:
+def _thinned(value: Any, share: float) -> Any:
     """Ciphertext counts as about a quarter of its characters would, since the model reads the plain text."""
     if isinstance(value, list):
-        return [_thinned(element) for element in value]
+        return [_thinned(element, share) for element in value]
     if isinstance(value, dict):
         return {
-            key: element[: len(element) // 4]
+            key: element[: int(len(element) * share)]
             if key in _OPAQUE_KEYS and isinstance(element, str)
-            else _thinned(element)
+            else _thinned(element, share)
             for key, element in value.items()
         }
     return value
+
+
+def extras(item: Json, *keys: str) -> str:
+    """The fields that say whose call this is."""
+    found = {key: item[key] for key in keys if item.get(key)}
+    return as_json(found) if found else ""
+
+
+def repeated(call: Call, key: str) -> Json:
+    """The field of a call that its result must repeat."""
+    fields = msgspec.json.decode(call.extras) if call.extras else {}
+    return {key: fields[key]} if key in fields else {}
+
+
+def base64_of(media: Media) -> str:
+    """In the standard alphabet, where Google's SDK writes the one for URLs."""
+    data = media.data.partition(",")[2] if media.data.startswith("data:") else media.data
+    return data.replace("-", "+").replace("_", "/")
+
+
+def public_url(media: Media) -> str:
+    """Empty for a file that only one provider can fetch."""
+    return media.url if media.url.startswith("http") and "generativelanguage." not in media.url else ""
 
 
 class Block(Struct, frozen=True):
@@ -201,7 +237,9 @@ def inclusive_report(usage: Any, input_key: str, output_key: str) -> Report | No
     tokens = max(tokens, read + figure(usage, "prompt_cache_miss_tokens"))
     written = min(figure(usage, details, "cache_write_tokens"), tokens)
     knows_cache = bool(usage.get(details) or extra_keys)
-    return Report(Usage(tokens, figure(usage, output_key), read, written), tokens, 0, knows_cache)
+    # Some leave reasoning out of the output, but not out of the total.
+    output = max(figure(usage, output_key), figure(usage, "total_tokens") - tokens)
+    return Report(Usage(tokens, output, read, written), tokens, 0, knows_cache)
 
 
 def refuse_error(response: Json) -> None:

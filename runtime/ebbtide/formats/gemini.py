@@ -1,16 +1,43 @@
 """Gemini's generateContent. The API and its SDK take both camelCase and snake_case, so this reads both."""
 
 import functools
+import mimetypes
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from types import GenericAlias
+from typing import Any, cast
 
-from ebbtide_actors.model.message import Call, Json, Message, Role
+from msgspec import structs
+
+from ebbtide_actors.model.message import Call, Json, Media, Message, Role
 from ebbtide_actors.model.usage import Report, Usage
 
-from ..providers.catalog import Traits
-from .base import EMPTY, Accumulator, Answered, Format, Parts, Response
-from .fields import Content, as_json, each, fields, figure, need, need_name, need_role, refuse_error, within
+from .base import (
+    EMPTY,
+    STAND_IN_SIGNATURE,
+    Accumulator,
+    Answered,
+    Ending,
+    Format,
+    Parts,
+    Replayed,
+    Response,
+    Server,
+)
+from .fields import (
+    Content,
+    as_json,
+    base64_of,
+    each,
+    fields,
+    figure,
+    need,
+    need_name,
+    need_role,
+    objects,
+    refuse_error,
+    within,
+)
 from .normalize import Malformed, plain
 
 _ROLES: dict[str, Role] = {"user": "user", "model": "assistant", "tool": "user", "function": "user"}
@@ -24,7 +51,8 @@ _OUTSIDE_GENERATION = (
 )
 _RESPONSE_SHAPES = ("response_mime_type", "response_schema", "response_json_schema")
 _SDK_LOOPS = ("automatic_function_calling", "automatic_continuation")
-_STAND_IN_SIGNATURE = "skip_thought_signature_validator"
+_ENDINGS: dict[str, Ending] = {"STOP": "complete", "MAX_TOKENS": "cut"}
+_ENDINGS |= dict.fromkeys(("MALFORMED_FUNCTION_CALL", "UNEXPECTED_TOOL_CALL"), "invalid-call")
 
 
 def _key(item: Json, spellings: tuple[str, ...]) -> str | None:
@@ -67,7 +95,11 @@ def _read_part(content: Content, part: Json) -> None:
         (content.add_thought if part.get("thought") else content.texts.append)(need(part, "text", str))
     elif key := _key(part, _MEDIA):
         blob = _snake(need(part, key, dict))
-        content.add_media(str(blob.get("mime_type")), blob.get("data"), _snake(part).get("media_resolution"))
+        content.add_media(
+            str(blob.get("mime_type")),
+            blob.get("data") or blob.get("file_uri"),
+            _snake(part).get("media_resolution"),
+        )
     elif unknown := {
         key: value for key, value in part.items() if key not in _SIGNATURE and value is not None
     }:
@@ -93,8 +125,18 @@ def _read_result(content: Content, part: Json, response: Json) -> None:
 
 
 def _filled(parts: list[Json]) -> list[Json]:
-    """A part that holds nothing is refused."""
-    return [part for part in parts if any(value not in (None, "") for value in part.values())]
+    """A part that holds nothing, or only a signature, is refused."""
+    return [part for part in parts if _is_said(part)]
+
+
+def _is_said(part: Json) -> bool:
+    if _key(part, _SIGNATURE) and part.get("text") is not None:
+        return True
+    return any(value not in (None, "") for key, value in part.items() if key not in (*_SIGNATURE, "thought"))
+
+
+def _is_media(item: Any) -> bool:
+    return isinstance(item, dict) and isinstance(item.get(_key(item, _MEDIA) or ""), dict)
 
 
 def _read_usage(metadata: Any) -> Report | None:
@@ -117,6 +159,7 @@ class Gemini(Format):
     transport_keys = ("http_options", "should_return_http_response", *_SDK_LOOPS)
     usual_model = "gemini-2.5-pro"
     implied_type = "part"
+    parts_key = "parts"
     user_first = True
 
     def parse(self, message: Json) -> Message:
@@ -137,11 +180,29 @@ class Gemini(Format):
     def text_message(self, role: Role, text: str) -> Json:
         return {"role": "model" if role == "assistant" else "user", "parts": [{"text": text}]}
 
+    def text_part(self, text: str) -> Json:
+        return {"text": text}
+
+    def media_part(self, media: Media) -> Json | None:
+        mime = media.mime or {"pdf": "application/pdf"}.get(media.kind) or mimetypes.guess_type(media.url)[0]
+        if mime and media.data:
+            return {"inlineData": {"mimeType": mime, "data": base64_of(media)}}
+        return {"fileData": {"mimeType": mime, "fileUri": media.url}} if mime and media.url else None
+
+    def reply_messages(self, text: str, calls: Sequence[Call]) -> list[Json]:
+        made = [{_CALL[0]: {"id": c.id, "name": c.name, "args": c.parsed_arguments()}} for c in calls]
+        return [{"role": "model", "parts": [self.text_part(text)] * bool(text) + made}]
+
     def result_message(self, call: Call, content: Any, is_error: bool) -> Json:
+        parts = content if isinstance(content, list) else [content]
+        texts = [part["text"] for part in objects(parts) if list(part) == ["text"]]
+        media = [part for part in parts if _is_media(part)]
+        attached = {"parts": media} if media and len(media) + len(texts) == len(parts) else {}
+        content = "\n".join(map(str, texts)) if attached else content
         body = (
             {"error": content} if is_error else content if isinstance(content, dict) else {"output": content}
         )
-        response = {"id": call.id, "name": call.name, "response": body}
+        response = {"id": call.id, "name": call.name, "response": body, **attached}
         return {"role": "user", "parts": [{"functionResponse": response}]}
 
     def tool(self, name: str, description: str, parameters: Json) -> Json:
@@ -172,25 +233,25 @@ class Gemini(Format):
     def show(self, message: Json) -> Json:
         return message | {"role": "user", "parts": _filled(message["parts"]) or [{"text": EMPTY}]}
 
-    def show_reply(
-        self, messages: Sequence[Message], ids: Sequence[str], stripped: bool, traits: Traits
-    ) -> list[Json]:
-        unused, parts = iter(ids), list[Json]()
-        signs = traits.signs_calls and not (stripped and traits.binds_reasoning)
+    def show_reply(self, reply: Replayed, server: Server) -> list[Json]:
+        calls, parts, messages, stripped = iter(reply.calls), list[Json](), reply.messages, reply.stripped
+        signs = server.traits.signs_calls and not (stripped and server.traits.binds_reasoning)
         for part in (part for message in messages for part in message.wire["parts"]):
             if stripped:
                 part = {} if part.get("thought") else {k: v for k, v in part.items() if k not in _SIGNATURE}
             if key := _key(part, _CALL):
-                wire_id = next(unused)
-                part = part | {key: part[key] | {"id": wire_id}} if part[key].get("id") else part
+                call = next(calls)
+                part = part | {
+                    key: part[key] | {"name": call.name} | ({} if call.anonymous else {"id": call.id})
+                }
                 if signs and not _key(part, _SIGNATURE):  # a call that another model made
-                    part = part | {_SIGNATURE[0]: _STAND_IN_SIGNATURE}
+                    part = part | {_SIGNATURE[0]: STAND_IN_SIGNATURE}
                 signs = False
             parts.append(part)
         parts = _filled(parts)
         return [messages[0].wire | {"parts": parts}] if parts else []
 
-    def show_results(self, answers: Sequence[Answered]) -> list[Json]:
+    def show_results(self, answers: Sequence[Answered], server: Server) -> list[Json]:
         parts = []
         # Without ids, only the order pairs results with calls.
         by_order = any(answer.call.anonymous for answer in answers)
@@ -205,6 +266,8 @@ class Gemini(Format):
                 response["response"] = {"output": answer.text}
             elif response.get("response") is None:
                 response["response"] = {}
+            elif '"$ref":' in (text := as_json(response["response"])):  # it would be read as a reference
+                response["response"] = {"error" if response["response"].get("error") else "output": text}
             parts.append(part | {key: response})
         return [{"role": "user", "parts": parts}]
 
@@ -222,6 +285,17 @@ class Gemini(Format):
         for nested in ("generation_config", "config"):
             flat |= _snake(flat.pop(nested, None))
         return flat
+
+    def schemas_in(self, options: Any) -> Any:
+        """The SDK takes a Pydantic class for a schema. What is stored and counted has to be JSON."""
+        given = dict(options) if isinstance(options, Mapping) else {}
+        for key in ("response_schema", "responseSchema"):
+            if isinstance(schema := given.get(key), type | GenericAlias):
+                from pydantic import TypeAdapter  # the SDK depends on it
+
+                del given[key]
+                return given | {"response_json_schema": TypeAdapter[Any](cast(Any, schema)).json_schema()}
+        return options
 
     def fields(self, parts: Parts) -> Json:
         config = dict(parts.options)
@@ -252,11 +326,13 @@ class Gemini(Format):
         report = _read_usage(found.get("usage_metadata"))
         blocked = _snake(found.get("prompt_feedback")).get("block_reason")
         if blocked:
-            return Response([], blocked, report, "cut")
+            return Response([], blocked, report, "refused")
         candidate = _snake(next(iter(need(found, "candidates", list)), None))
         content, stop = candidate.get("content"), candidate.get("finish_reason")
         messages = [content | {"role": "model"}] if isinstance(content, dict) and content.get("parts") else []
-        return Response(messages, stop, report, "whole" if stop in ("STOP", None) else "cut")
+        if report and _snake(candidate.get("grounding_metadata")).get("web_search_queries"):
+            report = structs.replace(report, has_extras=True)
+        return Response(messages, stop, report, _ENDINGS.get(str(stop or "STOP"), "refused"))
 
     def accumulator(self) -> Accumulator:
         return GeminiAccumulator()

@@ -141,6 +141,9 @@ def dump(model: Any) -> Any:
     except ValueError:  # lone surrogates
         dumped = model.model_dump(**options)
     _drop_sdk_fields(model, dumped)
+    # A property, so no dump has it. After continuations, the other count is a sum.
+    if google and "usageMetadata" in dumped and (first := getattr(model, "initial_prompt_token_count", None)):
+        dumped["usageMetadata"]["initialPromptTokenCount"] = first
     return dumped
 
 

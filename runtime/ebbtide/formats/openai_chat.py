@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ebbtide_actors.model.message import Call, Json, Message, Role
+from ebbtide_actors.model.message import Call, Json, Media, Message, Role
 
 from ..providers.catalog import Traits
-from .base import Accumulator, Answered, Parts, Response
+from .base import STAND_IN_SIGNATURE, Accumulator, Answered, Ending, Parts, Replayed, Response, Server
 from .fields import (
     Block,
     Content,
     as_json,
+    base64_of,
     each,
     flagged,
     inclusive_report,
@@ -24,7 +25,16 @@ from .fields import (
 )
 from .normalize import Malformed
 from .openai_chat_stream import ChatAccumulator
-from .openai_common import ROLES, OpenAIFormat, as_parts, common_params, mark_opening, read_part
+from .openai_common import (
+    ROLES,
+    OpenAIFormat,
+    address_of,
+    as_parts,
+    common_params,
+    mark_opening,
+    read_part,
+    system_of,
+)
 
 _ROLES: dict[str, Role] = ROLES | {"tool": "user", "function": "user"}
 _SIGNATURE = "extra_content"  # where Gemini puts it, on a call or a message
@@ -39,6 +49,8 @@ _RESULT_PARTS = (
     *(("file", Block({"file": Block({key: str})})) for key in ("file_data", "file_id")),
     ("input_audio", Block({"input_audio": Block({"data": str})})),
 )
+_SOUNDS = {"audio/wav": "wav", "audio/mp3": "mp3", "audio/mpeg": "mp3"}
+_ENDINGS: dict[str, Ending] = {"length": "cut", "content_filter": "refused"}
 _VOID_IF_EMPTY = ("tool_calls", "function_call", "audio")
 
 
@@ -63,7 +75,7 @@ class OpenAIChat(OpenAIFormat):
     shaping_keys = ("response_format", "stop", "n", "prediction", "stream_options")
     usual_model = "gpt-4o"
     own_types = ("image_url", "file")
-    templated = True
+    takes_media_in_results = False
 
     def parse(self, message: Json) -> Message:
         role, content = need_role(message, _ROLES), Content()
@@ -99,11 +111,47 @@ class OpenAIChat(OpenAIFormat):
         elif message.get("tool_calls"):
             raise Malformed(".tool_calls", "belongs in an assistant message")
         if unknown := {key: value for key, value in message.items() if key not in _READ and value}:
-            content.add_unknown(unknown)
+            content.add_private(unknown)
         return content.message(role, message, message)
 
     def text_message(self, role: Role, text: str) -> Json:
         return {"role": role, "content": text}
+
+    def text_part(self, text: str) -> Json:
+        return {"type": "text", "text": text}
+
+    def media_part(self, media: Media) -> Json | None:
+        address, sound = address_of(media), _SOUNDS.get(media.mime)
+        if media.kind == "image" and address:
+            return {"type": "image_url", "image_url": {"url": address}}
+        if media.kind == "pdf" and media.data:
+            return {"type": "file", "file": {"filename": "document.pdf", "file_data": address}}
+        if sound and media.data:
+            return {"type": "input_audio", "input_audio": {"data": base64_of(media), "format": sound}}
+        return None
+
+    def reply_messages(self, text: str, calls: Sequence[Call]) -> list[Json]:
+        made = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in calls
+        ]
+        return [{"role": "assistant", "content": text or None, **({"tool_calls": made} if made else {})}]
+
+    def demands(self, traits: Traits) -> Json:
+        return {"call_id_pattern": r"[\s\S]{1,40}"} if traits.provider.name in ("openai", "azure") else {}
+
+    def beside(self, tools: Sequence[Json], ours: Json) -> Json:
+        """The SDK's `parse` refuses any function that is not strict."""
+        functions = objects([tool.get("function") for tool in tools])
+        if not functions or not all(function.get("strict") for function in functions):
+            return ours
+        function, schema = ours["function"], ours["function"]["parameters"]
+        fields = {
+            name: field if name in schema["required"] else field | {"type": [field["type"], "null"]}
+            for name, field in schema["properties"].items()
+        }
+        closed = schema | {"properties": fields, "required": list(fields), "additionalProperties": False}
+        return ours | {"function": function | {"parameters": closed, "strict": True}}
 
     def result_message(self, call: Call, content: Any, is_error: bool) -> Json:
         shaped = result_content(content, _RESULT_PARTS)
@@ -119,10 +167,8 @@ class OpenAIChat(OpenAIFormat):
             "function": {"name": name, "description": description, "parameters": parameters},
         }
 
-    def show_reply(
-        self, messages: Sequence[Message], ids: Sequence[str], stripped: bool, traits: Traits
-    ) -> list[Json]:
-        (message,) = messages
+    def show_reply(self, reply: Replayed, server: Server) -> list[Json]:
+        (message,), stripped = reply.messages, reply.stripped
         shown = {
             key: value
             for key, value in message.wire.items()
@@ -132,26 +178,28 @@ class OpenAIChat(OpenAIFormat):
             shown.pop(key, None)
         if isinstance(shown.get("audio"), dict):  # the provider holds the sound
             shown["audio"] = {"id": shown["audio"].get("id")}
+        if stripped and isinstance(shown.get("content"), list):
+            shown["content"] = [part for part in shown["content"] if part["type"] != "thinking"]
         if shown.get("content") == []:
             shown["content"] = None
         if not message.calls:
             says_something = any(shown.get(key) for key in ("content", "refusal", "audio", "function_call"))
             return [shown] if says_something else []
-        shown["tool_calls"] = [wire | {"id": id_} for wire, id_ in zip(shown["tool_calls"], ids, strict=True)]
-        for wire, call in zip(shown["tool_calls"], message.calls, strict=True):
+        pairs = zip(shown["tool_calls"], reply.calls, strict=True)
+        shown["tool_calls"] = calls = [wire | {"id": call.id} for wire, call in pairs]
+        for wire, call in zip(calls, reply.calls, strict=True):
             if stripped:
                 wire.pop(_SIGNATURE, None)
-            broken = traits.provider.parses_arguments and call.kind == "function"
-            if broken and (not call.arguments or call.parsed_arguments() is call.arguments):
-                repaired = as_json({"invalid_json": call.arguments} if call.arguments else {})
-                wire["function"] = wire["function"] | {"arguments": repaired}
-            elif call.kind == "function":
-                wire["function"] = wire["function"] | {"arguments": call.arguments}
-        if shown.get("reasoning_content") in traits.provider.refused_reasoning:
+            key = "arguments" if call.kind == "function" else "input"
+            wire[call.kind] = wire[call.kind] | {"name": call.name, key: call.arguments}
+        if server.traits.signs_calls and not calls[0].get(_SIGNATURE):
+            calls[0][_SIGNATURE] = {"google": {"thought_signature": STAND_IN_SIGNATURE}}
+        lacking = (None,) if server.demands.takes_empty_reasoning else (None, "")
+        if server.demands.needs_reasoning_field and shown.get("reasoning_content") in lacking:
             shown["reasoning_content"] = " "
         return [shown]
 
-    def show_results(self, answers: Sequence[Answered]) -> list[Json]:
+    def show_results(self, answers: Sequence[Answered], server: Server) -> list[Json]:
         shown = []
         for answer in answers:
             message = answer.block or {"role": "tool"}
@@ -173,9 +221,7 @@ class OpenAIChat(OpenAIFormat):
     def fields(self, parts: Parts) -> Json:
         messages, opening = parts.messages, parts.opening
         if parts.system:
-            system = as_parts(parts.system, "text") if parts.traits.breakpoints else parts.system
-            if parts.traits.one_system and not isinstance(system, str):
-                system = "\n\n".join(block.get("text", "") for block in system)
+            system = as_parts(system_of(parts), "text") if parts.traits.breakpoints else system_of(parts)
             messages.insert(0, {"role": "system", "content": system})
             opening += 1
         mark_opening(messages, opening, parts, "text")
@@ -203,7 +249,8 @@ class OpenAIChat(OpenAIFormat):
         if isinstance(usage, dict) and "timings" in response:  # llama.cpp
             usage = usage | {"timings": response["timings"]}
         report = inclusive_report(usage, "prompt_tokens", "completion_tokens")
-        return Response([message], stop, report, "cut" if stop in ("length", "content_filter") else "whole")
+        ending = "refused" if message.get("refusal") else _ENDINGS.get(str(stop), "complete")
+        return Response([message], stop, report, ending)
 
     def accumulator(self) -> Accumulator:
         return ChatAccumulator()

@@ -4,12 +4,12 @@ import hashlib
 
 from msgspec import structs
 
-from ebbtide_actors.model.message import Json, Role
+from ebbtide_actors.model.message import Json, Media, Role
 from ebbtide_actors.model.setup import CacheProfile
 
 from ..providers.catalog import Traits
 from .base import Format, Parts
-from .fields import Content, need, objects
+from .fields import PICTURE_TYPES, Content, base64_of, need, objects, public_url
 from .payload import Messages
 
 ROLES: dict[str, Role] = {"user": "user", "assistant": "assistant", "system": "system", "developer": "system"}
@@ -20,6 +20,22 @@ _MARKABLE = ("text", "image_url", "file", "input_text", "input_image", "input_fi
 class OpenAIFormat(Format):
     def cache_profile(self, usual: CacheProfile, traits: Traits) -> CacheProfile:
         return structs.replace(usual, mode="explicit") if traits.breakpoints else usual
+
+    def cache_lifetime(self, options: Json) -> float | None:
+        given = options | (options.get("extra_body") or {})
+        bought = [
+            given.get("prompt_cache_retention"),
+            *(o.get("ttl") for o in objects([given.get("prompt_cache_options")])),
+        ]
+        return next((hours * 3600.0 for hours in (24, 12) if f"{hours}h" in bought), None)
+
+
+def address_of(media: Media) -> str:
+    """A data URL, or one that any provider can fetch. Empty where there is neither."""
+    mime = media.mime or ("application/pdf" if media.kind == "pdf" else "")
+    if media.kind == "image" and media.data and mime not in PICTURE_TYPES:
+        return ""
+    return f"data:{mime};base64,{base64_of(media)}" if media.data and mime else public_url(media)
 
 
 def read_part(content: Content, part: Json) -> None:
@@ -32,9 +48,10 @@ def read_part(content: Content, part: Json) -> None:
     elif kind in ("image_url", "input_image", "computer_screenshot"):
         content.add_media("image", inner.get("url") or inner.get("image_url"), inner.get("detail"))
     elif kind in ("file", "input_file"):
-        content.add_media("pdf", inner.get("file_data"))
+        content.add_media("pdf", inner.get("file_data") or inner.get("file_url"))
     elif kind in ("input_audio", "video_url", "document_url"):
-        content.add_media(kind, inner.get("data") or inner.get("url") or inner.get(kind))
+        named = f"audio/{inner['format']}" if kind == "input_audio" and inner.get("format") else kind
+        content.add_media(named, inner.get("data") or inner.get("url") or inner.get(kind))
     elif kind == "thinking":  # Mistral
         thought = part.get("thinking")
         texts = (str(piece.get("text", "")) for piece in objects(thought))
@@ -55,6 +72,14 @@ def common_params(parts: Parts) -> Json:
     if parts.stream:
         params["stream"] = True
     return params | parts.options
+
+
+def system_of(parts: Parts) -> str | list[Json]:
+    """As one text where a chat template is to read it."""
+    if parts.demands.one_system_message and not isinstance(parts.system, str):
+        return "\n\n".join(block.get("text", "") for block in parts.system)
+    system: str | list[Json] = parts.system
+    return system
 
 
 def as_parts(content: str | list[Json], text_type: str) -> list[Json]:

@@ -5,14 +5,15 @@ from typing import Any
 
 from msgspec import structs
 
-from ebbtide_actors.model.message import Call, Json, Message, Role
+from ebbtide_actors.model.message import Call, Json, Media, Message, Role
 
 from ..providers.catalog import Traits
-from .base import Accumulator, Answered, Parts, Response
+from .base import Accumulator, Answered, Ending, Parts, Replayed, Response, Server
 from .fields import (
     Block,
     Content,
     as_json,
+    extras,
     fields,
     flagged,
     inclusive_report,
@@ -21,10 +22,20 @@ from .fields import (
     need_role,
     objects,
     refuse_error,
+    repeated,
     result_content,
 )
 from .normalize import Malformed, plain
-from .openai_common import ROLES, OpenAIFormat, as_parts, common_params, mark_opening, read_part
+from .openai_common import (
+    ROLES,
+    OpenAIFormat,
+    address_of,
+    as_parts,
+    common_params,
+    mark_opening,
+    read_part,
+    system_of,
+)
 
 # Each kind of call that the client answers: the field with its arguments, and the type of its output.
 _CALLS = {
@@ -35,6 +46,7 @@ _CALLS = {
     "shell_call": ("action", "shell_call_output"),
     "apply_patch_call": ("operation", "apply_patch_call_output"),
     "tool_search_call": ("arguments", "tool_search_output"),
+    "video_read_call": ("", "video_read_call_output"),
 }
 _NAMED = ("function_call", "custom_tool_call")
 _OUTPUTS = {output for _, output in _CALLS.values()}
@@ -42,12 +54,18 @@ _RESULT_PARTS = (
     ("input_text", Block({"text": str}, ())),
     *(("input_image", Block({key: str})) for key in ("image_url", "file_id")),
     *(("input_file", Block({key: str})) for key in ("file_data", "file_id", "file_url")),
+    ("input_audio", Block({"input_audio": Block({"data": str})})),
 )
 _SHELL_OUTPUT = Block({"stdout": str, "stderr": str, "outcome": dict})
 _RIGID = ("computer_call_output", "tool_search_output")
 _LASTING = ("additional_tools", "configuration_update", "tool_search_output", "compaction")
 _FROM_CLIENT = ("additional_tools", "configuration_update", "mcp_approval_response", "compaction_trigger")
 _OPTIONAL_ID = ("message", *_NAMED, "shell_call", "apply_patch_call", "tool_search_call")
+# These need their ids, and so their reasoning. The server drops reasoning that an edit has voided by itself.
+_BOUND = ("program", "program_output", "mcp_approval_request", "computer_call", "video_read_call")
+_FOLLOWERS = ("program_output", "mcp_approval_response")  # of an item in an earlier reply
+_BILLED = ("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call")
+_ENDINGS: dict[str, Ending] = {"content_filter": "refused"}
 _NEEDS_NO_REASONING = (*_OUTPUTS, "compaction", "mcp_list_tools")
 
 
@@ -74,6 +92,7 @@ class OpenAIResponses(OpenAIFormat):
     call_id_pattern = r"[\s\S]{1,64}"
 
     def parse(self, message: Json) -> Message:
+        role: Role
         kind, content = need(message, "type", str) if "type" in message else "message", Content()
         hosted_search = kind.startswith("tool_search") and not message.get("call_id")
         by_client = message.get("execution") != "server" and not hosted_search
@@ -87,26 +106,71 @@ class OpenAIResponses(OpenAIFormat):
         if kind in _CALLS and by_client:
             named, key = kind in _NAMED, _CALLS[kind][0]
             action = None if named else message.get(key) or message.get("actions") or {}
+            if not key:  # its arguments are its own fields
+                action = {k: v for k, v in message.items() if k not in ("id", "call_id", "type", "status")}
             arguments = need(message, key, str) if named else as_json(action)
             name = need_name(message, "name") if named else kind.removesuffix("_call")
-            content.calls.append(Call(need_name(message, "call_id"), name, arguments, kind))
+            content.calls.append(
+                Call(
+                    need_name(message, "call_id"),
+                    name,
+                    arguments,
+                    kind,
+                    extras=extras(message, "caller", "namespace"),
+                )
+            )
         elif kind == "reasoning":
             parts = objects(message.get("content")) + objects(message.get("summary"))
             text = "\n".join(str(part.get("text", "")) for part in parts)
             content.add_thought(text, message.get("encrypted_content"))
         elif kind == "image_generation_call":
-            content.add_media("image", message.get("result"))
+            content.add_media(f"image/{message.get('output_format') or 'png'}", message.get("result"))
+        elif kind in (*_LASTING, "compaction_trigger", "mcp_list_tools", "item_reference"):
+            content.add_private(message)
         else:
             content.add_unknown(message)
-        if kind in _FROM_CLIENT:
-            return content.message("system", message, message, lasting=kind in _LASTING)
-        return content.message("assistant", message, message, joins=True, lasting=kind in _LASTING)
+        by_program = any(caller.get("type") == "program" for caller in objects([message.get("caller")]))
+        follows = kind in _FOLLOWERS or by_program or bool(message.get("approval_request_id"))
+        role = "system" if kind in _FROM_CLIENT else "assistant"
+        joins = role == "assistant"
+        return content.message(
+            role, message, message, joins=joins, lasting=kind in _LASTING, continues=follows
+        )
 
     def text_message(self, role: Role, text: str) -> Json:
+        if role == "assistant":  # some servers take a reply in no shorter form
+            said = {"type": "output_text", "text": text, "annotations": []}
+            return {"type": "message", "role": role, "content": [said]}
         return {"role": "developer" if role == "system" else role, "content": text}
 
+    def text_part(self, text: str) -> Json:
+        return {"type": "input_text", "text": text}
+
+    def media_part(self, media: Media) -> Json | None:
+        if not (address := address_of(media)) or media.kind not in ("image", "pdf"):
+            return None
+        if media.kind == "image":
+            return {"type": "input_image", "image_url": address, "detail": "auto"}
+        source = {"filename": "document.pdf", "file_data": address} if media.data else {"file_url": address}
+        return {"type": "input_file", **source}
+
+    def reply_messages(self, text: str, calls: Sequence[Call]) -> list[Json]:
+        made = [
+            {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments}
+            for call in calls
+        ]
+        return [self.text_message("assistant", text)] * bool(text) + made
+
     def result_message(self, call: Call, content: Any, is_error: bool) -> Json:
-        item = {"type": _CALLS[call.kind][1], "id" if call.kind == "local_shell_call" else "call_id": call.id}
+        if call.kind not in _CALLS:  # another format's
+            call = structs.replace(call, kind="function_call", extras="")
+        item: Json = {
+            "type": _CALLS[call.kind][1],
+            "id" if call.kind == "local_shell_call" else "call_id": call.id,
+        }
+        item |= repeated(call, "caller")
+        if call.kind == "video_read_call":
+            return item | {"execution": "client", "status": "completed", "output": content}
         if call.kind == "tool_search_call":
             return item | {"execution": "client", "tools": content if isinstance(content, list) else []}
         from_shell = isinstance(content, list) and content and all(map(_SHELL_OUTPUT.fits, content))
@@ -124,12 +188,18 @@ class OpenAIResponses(OpenAIFormat):
         function = {"name": name, "description": description, "parameters": parameters}
         return {"type": "function", **function, "strict": False}
 
-    def show_reply(
-        self, messages: Sequence[Message], ids: Sequence[str], stripped: bool, traits: Traits
-    ) -> list[Json]:
-        unused, shown = iter(ids), list[Json]()
-        for message in messages:
-            item = message.wire | {"call_id": next(unused)} if message.calls else message.wire
+    def show_reply(self, reply: Replayed, server: Server) -> list[Json]:
+        calls, shown = iter(reply.calls), list[Json]()
+        is_bound = any(message.wire.get("type") in _BOUND or message.continues for message in reply.messages)
+        stripped = reply.stripped and not is_bound
+        for message in reply.messages:
+            item = {key: value for key, value in message.wire.items() if key != "created_by"}
+            if message.calls:
+                item["call_id"] = (call := next(calls)).id
+                if call.kind in _NAMED:
+                    item |= {"name": call.name, _CALLS[call.kind][0]: call.arguments}
+            elif "type" not in item and server.demands.alternating_roles:
+                item = self.text_message("assistant", message.text)
             kind = item.get("type", "message")
             if not stripped or kind in _NEEDS_NO_REASONING:
                 shown.append(item)
@@ -149,7 +219,7 @@ class OpenAIResponses(OpenAIFormat):
     def can_show(self, answer: Answered) -> bool:
         return answer.text is None or answer.call.kind != "computer_call"
 
-    def show_results(self, answers: Sequence[Answered]) -> list[Json]:
+    def show_results(self, answers: Sequence[Answered], server: Server) -> list[Json]:
         shown = []
         for answer in answers:
             item = answer.block or {}
@@ -158,6 +228,8 @@ class OpenAIResponses(OpenAIFormat):
                 item = stand_in | {
                     key: value for key, value in item.items() if key not in ("output", "tools")
                 }
+            item = {key: value for key, value in item.items() if key != "created_by"}
+            item |= repeated(answer.call, "caller")
             shown.append(item | {"call_id" if "call_id" in item else "id": answer.wire_id})
         return shown
 
@@ -170,12 +242,15 @@ class OpenAIResponses(OpenAIFormat):
     def fields(self, parts: Parts) -> Json:
         params, items, opening = common_params(parts), parts.messages, parts.opening
         # `instructions` takes no breakpoint, and from GPT-6.2 it goes after the input, uncached.
-        in_input = parts.traits.breakpoints or not isinstance(parts.system, str)
-        if parts.system and in_input:
-            items.insert(0, {"role": "developer", "content": as_parts(parts.system, "input_text")})
+        system, is_late = (
+            parts.system and system_of(parts),
+            parts.traits.family == "gpt" and parts.traits.version >= 6.2,
+        )
+        if system and (parts.traits.breakpoints or is_late or not isinstance(system, str)):
+            items.insert(0, {"role": "developer", "content": as_parts(system, "input_text")})
             opening += 1
-        elif parts.system or parts.traits.provider.name == "codex":
-            params["instructions"] = parts.system or ""
+        elif system or parts.traits.provider.name == "codex":
+            params["instructions"] = system or ""
         mark_opening(items, opening, parts, "input_text")
         return params
 
@@ -187,13 +262,16 @@ class OpenAIResponses(OpenAIFormat):
         report = inclusive_report(response.get("usage"), "input_tokens", "output_tokens")
         kinds = {str(item.get("type")) for item in items if isinstance(item, dict)}
         if report and any(kind.endswith("_call") and kind not in _CALLS for kind in kinds):
-            report = structs.replace(report, occupancy=0)  # a sum over the server's rounds
+            report = structs.replace(
+                report, occupancy=0, has_extras=not kinds.isdisjoint(_BILLED)
+            )  # a sum over the server's rounds
         if status != "incomplete":
             return Response(items, status, report)
         cut = [item for item in objects(items) if "call_id" in item and item.get("status") == "incomplete"]
         whole = [item for item in items if item not in cut]
         details = response.get("incomplete_details")
-        return Response(whole, (isinstance(details, dict) and details.get("reason")) or status, report, "cut")
+        reason = (isinstance(details, dict) and details.get("reason")) or status
+        return Response(whole, reason, report, _ENDINGS.get(str(reason), "cut"))
 
     def accumulator(self) -> Accumulator:
         return ResponsesAccumulator()

@@ -11,6 +11,7 @@ import anyio
 import ebbtide
 
 from ..formats import FORMATS
+from ..providers.rules import AS_GIVEN
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -110,4 +111,5 @@ class Bridge:
             policy=settings.get("policy", ebbtide.Policy()),
             summarizer=settings.get("summarizer"),
             recall=False,
+            rules=AS_GIVEN,  # the view is mapped back to the framework's messages, one for one
         )

@@ -1,10 +1,12 @@
 """What each provider and model accepts, caches and counts."""
 
 import re
-from typing import Literal
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from msgspec import Struct
+
+from .rules import STRICTEST, Demands
 
 _MB = 1_000_000
 Family = Literal["claude", "gpt", "gemini", "other"]
@@ -25,9 +27,18 @@ class Provider(Struct, frozen=True, kw_only=True):
     max_size: int = 30 * _MB
     rejects: tuple[str, ...] = ()  # options that are left out
     forces: dict[str, bool] = {}  # options that are always set
-    refused_reasoning: tuple[str | None, ...] = ()  # values of reasoning_content, in a reply with calls
-    parses_arguments: bool = True  # refuses a call whose arguments are not JSON
+    rules: dict[str, Any] = {}  # fields of `Demands`
+    windows: tuple[tuple[str, int], ...] = ()  # by the start of a model's name, where the price list has none
 
+
+_OPENAI_RULES = {"max_tools": 128, "max_calls": 128, "max_picture_bytes": 26 * _MB}
+_CLAUDE_RULES = {"max_picture_side": 8_000, "max_picture_bytes": 10 << 20, "crowd": (20, 2_000)}
+_CLAUDE_ON_A_CLOUD = (
+    r"bedrock|vertex|aiplatform|foundry|azure\.com|anthropic[\w.-]*\.api\.aws|claude\.googleapis"
+)
+_SELF_HOSTED = re.compile(
+    r"^(?!ft:)[^:]*[^\d:]:|:(?:latest|\d+b)|\.gguf$|distill|[-_]q\d|gpt-oss"
+)  # such as "qwen3:8b"
 
 PROVIDERS = (
     Provider(
@@ -39,6 +50,7 @@ PROVIDERS = (
         automatic_cache=False,
         markers=True,
         offers_hour=True,
+        rules=_CLAUDE_RULES,
     ),
     Provider(
         name="minimax",
@@ -56,7 +68,15 @@ PROVIDERS = (
         breakpoints=True,
         cache_lifetime=3600,
         max_size=48 * _MB,
-        parses_arguments=False,
+        rules=_OPENAI_RULES,
+    ),
+    Provider(
+        name="azure",
+        hosts=("azure.com", "azure-api.net"),
+        price_id="azure",
+        cache_lifetime=3600,
+        max_size=48 * _MB,
+        rules=_OPENAI_RULES,
     ),
     Provider(
         name="codex",
@@ -73,14 +93,13 @@ PROVIDERS = (
             "prompt_cache_retention",
         ),
         forces={"stream": True, "store": False},
-        parses_arguments=False,
     ),
     Provider(
         name="deepseek",
         hosts=("deepseek.com",),
         models="deepseek",
         price_id="deepseek",
-        refused_reasoning=(None,),
+        rules={"needs_reasoning_field": True},
     ),
     Provider(
         name="gemini",
@@ -90,6 +109,7 @@ PROVIDERS = (
         price_id="google",
         cache_lifetime=3600,
         max_size=20 * _MB,
+        windows=(("gemini-3-pro-image", 65_536), ("gemini", 1_048_576)),
     ),
     Provider(
         name="kimi",
@@ -97,10 +117,28 @@ PROVIDERS = (
         hosts=("moonshot.ai", "moonshot.cn", "kimi.com", "kimi.ai"),
         models="kimi|moonshot",
         price_id="moonshotai",
-        refused_reasoning=(None, ""),
+        rules={"needs_reasoning_field": True, "takes_empty_reasoning": False},
     ),
+    Provider(
+        name="mistral",
+        hosts=("mistral.ai",),
+        models=r"(?:open-)?(?:mistral|ministral|magistral|codestral|devstral|pixtral)-[\w-]*(?:latest|\d{4}|nemo)$",
+        price_id="mistral",
+        automatic_cache=False,
+        rules=STRICTEST | {"max_pictures": 8},
+        windows=(("", 128_000),),  # the least of its current chat models
+    ),
+    Provider(
+        name="groq",
+        hosts=("groq.com",),
+        price_id="groq",
+        rules={"takes_reasoning": False, "max_tools": 128, "max_pictures": 5},
+    ),
+    Provider(name="cerebras", hosts=("cerebras.ai",), price_id="cerebras", rules={"takes_reasoning": False}),
+    Provider(name="xai", aliases=("x-ai",), hosts=("x.ai",), models="grok", price_id="x-ai"),
+    Provider(name="openrouter", hosts=("openrouter.ai",), price_id="openrouter", automatic_cache=False),
 )
-UNKNOWN = Provider(name="unknown", automatic_cache=False)
+UNKNOWN = Provider(name="unknown", automatic_cache=False, rules=STRICTEST)
 
 
 class Traits(Struct, frozen=True, kw_only=True):
@@ -119,7 +157,16 @@ class Traits(Struct, frozen=True, kw_only=True):
     system_messages: bool = False  # in the anthropic format, takes system messages among the others
     breakpoints: bool = False
     signs_calls: bool = False
-    one_system: bool = False  # its chat template takes a system message only as the very first
+    always_thinks: bool = False  # out of its output limit
+
+    @property
+    def maker(self) -> str:
+        return self.provider.name if self.family == "other" else self.family
+
+    @property
+    def demands(self) -> Demands:
+        own = _CLAUDE_RULES if self.family == "claude" else {}
+        return Demands(prefill=self.prefill).but(own | self.provider.rules)
 
     def needs_reasoning(self, thinking: object) -> bool:
         """Whether an open tool round is refused unless it starts with reasoning."""
@@ -128,14 +175,27 @@ class Traits(Struct, frozen=True, kw_only=True):
         return self.family == "claude" and isinstance(thinking, dict) and thinking.get("type") == "enabled"
 
 
+def is_self_hosted(model: str) -> bool:
+    return bool(_SELF_HOSTED.search(model.lower())) and "anthropic." not in model
+
+
+def address_of(provider: str) -> str:
+    """The host and the port of a base URL."""
+    name = provider.lower()
+    return urlsplit(name if "//" in name else f"//{name}").netloc.rpartition("@")[2]
+
+
 def find_provider(provider: str | None, model: str, takes_markers: bool) -> Provider:
     """By name or base URL where one is given, else by the model's name."""
     if provider is None:
-        return next((known for known in PROVIDERS if re.match(known.models, model.lower())), UNKNOWN)
-    name = provider.lower()
-    host = urlsplit(name if "//" in name else f"//{name}").hostname or ""
-    if takes_markers and "claude" in model and re.search("bedrock|vertex|aiplatform|foundry", name):
-        name, host = "anthropic", ""  # the same API, sold by a cloud
+        known_ones = () if is_self_hosted(model) else PROVIDERS
+        return next((known for known in known_ones if re.match(known.models, model.lower())), UNKNOWN)
+    name, host = provider.lower(), address_of(provider).partition(":")[0]
+    is_claude = takes_markers and ("claude" in model or "anthropic" in name)
+    if is_claude and re.search(_CLAUDE_ON_A_CLOUD, name):  # the same API, sold by a cloud
+        name, host = "anthropic", ""
+    elif re.search("bedrock|amazonaws", name):  # its other models have templates of their own
+        return UNKNOWN
     for known in PROVIDERS:
         if name in (known.name, *known.aliases) or any(f".{host}".endswith(f".{own}") for own in known.hosts):
             return known
@@ -172,7 +232,7 @@ def traits_of(provider: Provider, model: str) -> Traits:
             prefill=False,
             signs_calls=version >= 3 or not version,
         )
-    return Traits(provider=provider, one_system="qwen" in name)
+    return Traits(provider=provider)
 
 
 def _claude(provider: Provider, name: str, version: float) -> Traits:
@@ -193,5 +253,6 @@ def _claude(provider: Provider, name: str, version: float) -> Traits:
         binds_reasoning=binds,
         forgets_reasoning=version < (4.5 if opus else 4.6),
         prefill=version < 4.6,
-        system_messages=binds or frontier or (opus and version >= 4.8) or version >= 5,
+        system_messages=binds or frontier or (opus and version >= 4.8),
+        always_thinks=frontier or version >= (5.5 if "haiku" in name else 5),
     )

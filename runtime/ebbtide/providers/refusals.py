@@ -30,24 +30,43 @@ _TOO_MANY_TOKENS = [
         rf"prompt contains {_N} tokens.{{0,80}}too large for model with {_M}",
         rf"maximum prompt length is {_M} but the request contains {_N}",
         rf"current length is {_N} while limit is {_M}",
+        rf"prompt token count of {_N} exceeds the limit of {_M}",
+        rf"input token count (?:is )?\(?{_N}\)?.{{0,40}}?(?:supports up to|tokens allowed) \(?{_M}",
+        rf"input token count exceeds the maximum number of tokens allowed \(?{_M}",
+        rf"(?:prompt|input) \((?:length )?{_N}(?: tokens)?\) is longer than the [^\d]{{0,40}}{_M}",
+        rf"input length \(?{_N}\)? (?:tokens )?exceeds [^\d]{{0,60}}{_M}",
+        rf"input too long: {_N} input tokens, limit is {_M}",
+        rf"passed {_N} input tokens.{{0,120}}?context length is only {_M}",
+        rf"`inputs` tokens \+ `max_new_tokens` must be <= {_M}\. Given: {_N}",
+        rf"maximum context length of {_M}(?:.{{0,60}}?total of (?P<total>\d+))?",
         r"context_length_exceeded|exceeds? the context window|context window exceeds limit|prompt is too long"
         r"|input token length too long|exceed_context_size_error|exceeds the available context size"
         r"|input is too long|input token count.{0,40}exceeds|reduce the length of the messages"
         r"|maximum context length|maximum prompt length|prompt exceeds max length"
-        r"|(?:longer|greater) than the (?:model.{1,3}s )?context length|exceeded max context length",
+        r"|(?:longer|greater) than the (?:model.{1,3}s )?context length|exceeded max context length"
+        r"|exceed context limit|maximum context limit|maximum (?:input|model) length|input tokens exceeded"
+        r"|too many (?:input|total text) (?:tokens|bytes)|prompt too long|token limit exceeded"
+        r"|number of tokens allowed|context.(?:length|window|size).(?:has been )?exceeded"
+        r"|model_max_prompt_tokens_exceeded|range of input length|`inputs` must have less than"
+        r"|tokens to keep from the initial prompt|exceeds? the (?:max\w* )?context",
     )
 ]
 
 
-def find_overflow(error: Any, reserve: int) -> Overflow | None:
-    """`error` is an SDK's exception, or an error body as a dict or text."""
+def refusal_in(error: Any) -> str:
+    """The words of a refused request; none for throttling. `error` is an exception or a body."""
     chain = [error]  # frameworks wrap the SDK's exception
     while (cause := getattr(chain[-1], "__cause__", None)) and len(chain) < _CAUSES:
         chain.append(cause)
     statuses = [_status(link) for link in chain]
     text = " ".join(f"{link} {_body(link)}"[:20_000] for link in chain)
     if 429 in statuses or _THROTTLED.search(text):
-        return None
+        return ""
+    return f"{text} payload too large" if 413 in statuses else text
+
+
+def find_overflow(error: Any, reserve: int) -> Overflow | None:
+    text = refusal_in(error)
     for pattern in _TOO_MANY_TOKENS:
         if match := pattern.search(text):
             figures = {
@@ -55,7 +74,7 @@ def find_overflow(error: Any, reserve: int) -> Overflow | None:
             }
             requested = max(0, figures["total"] - reserve) if "total" in figures else figures.get("requested")
             return Overflow(requested=requested, maximum=figures.get("maximum"))
-    return Overflow(in_bytes=True) if 413 in statuses or _TOO_MANY_BYTES.search(text) else None
+    return Overflow(in_bytes=True) if _TOO_MANY_BYTES.search(text) else None
 
 
 def _status(error: Any) -> Any:

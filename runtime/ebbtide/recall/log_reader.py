@@ -38,7 +38,7 @@ class LogReader(Struct, frozen=True):
         return rows
 
     def entries(self, start: int = 0, stop: int | None = None) -> list[Entry]:
-        return [to_entry(row, self.setup.wire) for row in self.rows(start, stop)]
+        return [to_entry(row, self.setup.wire, self.snapshot.format) for row in self.rows(start, stop)]
 
     def read(self, handle: str) -> str:
         index = index_in_handle(handle) if isinstance(handle, str) else None
@@ -48,7 +48,7 @@ class LogReader(Struct, frozen=True):
         raise UnknownHandle(f"this conversation has no result with the handle {str(handle)[:40]!r}")
 
     def search(self, query: str, limit: int) -> list[Hit]:
-        return search(self.store, self.snapshot.key, self.setup.format, searchable_text, query, limit)
+        return search(self.store, self.snapshot.key, self.snapshot.format, searchable_text, query, limit)
 
     def folded_call(self, unknown: UnknownCall, first: int, before: int | None = None) -> Call:
         """The call that the view lacks, or `InvalidMessage`. The caller counts its messages from `first`."""
@@ -64,5 +64,9 @@ class LogReader(Struct, frozen=True):
         if (index := prefix.removeprefix("call_")).isdecimal() and position.isdecimal() and len(index) < 10:
             rows += self.rows(int(index), int(index) + 1)  # an id of ours says where its call is
         rows = [row for row in rows if before is None or row.index < before]
-        calls = (call for row in rows for call in to_entry(row, self.setup.wire).message.calls)
+        calls = (
+            call
+            for row in rows
+            for call in to_entry(row, self.setup.wire, self.snapshot.format).message.calls
+        )
         return next((call for call in calls if answers(result, call)), None)

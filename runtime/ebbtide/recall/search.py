@@ -19,6 +19,7 @@ import snowballstemmer
 from msgspec import Struct
 
 from ebbtide_actors.ports import Commit
+from ebbtide_actors.transcript.codec import format_of
 
 from ..stores import SqlStore, open_store, words
 from ..stores.database import TextOf
@@ -75,7 +76,7 @@ def search(store: SqlStore, key: int, format: str, text_of: TextOf, query: str, 
 
     def texts(indices: Sequence[int]) -> dict[int, str]:
         rows = store.read(lambda reading: reading.rows_at(key, indices))
-        return {row.index: text_of(format, row.message) for row in rows}
+        return {row.index: text_of(format_of(row, format), row.message) for row in rows}
 
     holders = {term: set(found) for term, found in zip(terms, matches.holders, strict=True)}
     weights = {term: _rarity(len(found), matches.messages) for term, found in holders.items() if found}

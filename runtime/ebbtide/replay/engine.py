@@ -21,7 +21,7 @@ from ..formats import FORMATS
 from ..formats.base import Response
 from ..formats.normalize import Malformed
 from ..providers.catalog import UNKNOWN, find_provider
-from ..providers.prices import find_listing
+from ..providers.prices import find_listing, find_window
 from ..tokens.text import load_tokenizer
 from .baseline import Baseline
 from .cache import OUTPUT_PRICE, Cache, cache_for
@@ -128,10 +128,9 @@ async def replay(
 
 def _listed_window(recording: Recording) -> int:
     provider = find_provider(None, recording.model, False)
-    listing = find_listing(recording.model, provider.price_id)
-    if not (listing and listing.window):
+    if not (window := find_window(recording.model, provider, find_listing(recording.model, provider))):
         raise BadRecording(f"the context window of the model {recording.model!r} is unknown; pass --window")
-    return listing.window
+    return window
 
 
 class _Player:

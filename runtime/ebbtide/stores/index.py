@@ -7,6 +7,7 @@ from functools import partial
 from weakref import WeakValueDictionary
 
 from ebbtide_actors.ports import Row
+from ebbtide_actors.transcript.codec import format_of
 
 from .database import END, Database, TextOf, Transaction, ident, insert, span, to_bytes
 from .reading import SqlReading
@@ -34,7 +35,7 @@ class Index:
         format, truncated_at, rows, last = missing
         texts, entries = [], []
         for row in rows:
-            text = self._text_of(format, row.message)
+            text = self._text_of(format_of(row, format), row.message)
             prepared = self._database.words.prepare(text)
             texts.append((row.index, prepared))
             entries.append((ident(key, row.index), len(text), zlib.crc32(to_bytes(prepared))))
@@ -69,7 +70,7 @@ class Index:
         checksums = dict(transaction.fetch_many("ii", sql, span(key, start)))
         try:
             for row in SqlReading(transaction).rows_at(key, range(start, stop)):
-                text = self._database.words.prepare(self._text_of(format, row.message))
+                text = self._database.words.prepare(self._text_of(format_of(row, format), row.message))
                 # Another release may have seen other text in the same message.
                 same = zlib.crc32(to_bytes(text)) == checksums.pop(ident(key, row.index))
                 yield row.index, text if same else None

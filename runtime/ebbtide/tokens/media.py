@@ -29,7 +29,7 @@ _MOST_STREAMS, _MOST_PACKED, _MOST_INFLATED = 2_000, 256 << 10, 16 << 20
 
 def media_tokens(media: Media, traits: Traits, count: Counter) -> int:
     if media.kind == "image":
-        return _image(*_dimensions(media.data), media.detail.lower(), traits)
+        return _image(*dimensions(media.data), media.detail.lower(), traits)
     if not media.data:
         return _UNSEEN
     if media.kind == "pdf":
@@ -47,12 +47,12 @@ def _decoded(data: str) -> bytes:
         return b""
 
 
-def _dimensions(data: str) -> tuple[int, int]:
+def dimensions(data: str, unseen: int = _UNSEEN_SIDE) -> tuple[int, int]:
     try:
         width, height = map(int, imagesize.get(io.BytesIO(_decoded(data[:_HEADER]))))
     except Exception:  # the provider is the judge of the file
-        return _UNSEEN_SIDE, _UNSEEN_SIDE
-    return (width, height) if min(width, height) > 0 else (_UNSEEN_SIDE, _UNSEEN_SIDE)
+        return unseen, unseen
+    return (width, height) if min(width, height) > 0 else (unseen, unseen)
 
 
 def _pages(document: bytes) -> int:

@@ -50,7 +50,10 @@ def trace(step: Step, answer: Answer, at: int, policy: Policy) -> Trace:
     note.key = evidence.call_key(call) if caller else ""
     found = Trace([note], rewrites=changes, loads_skill=shapes.loads_a_skill(call))
     if not (answer.entry and result):
-        note.outcome = "not run yet" if answer.shown == NOT_RUN_YET else "no result"
+        note.outcome = (
+            "not run yet" if answer.shown == NOT_RUN_YET else "not run" if call.void else "no result"
+        )
+        found.rewrites = [] if call.void else changes
         return found
 
     note.handle = answer.entry.handle(answer.slot)

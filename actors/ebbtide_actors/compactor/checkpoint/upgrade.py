@@ -25,7 +25,7 @@ def with_current_digest(snapshot: Snapshot, setup: Setup, store: Store) -> Snaps
     for start in range(opening_length(snapshot.steps), snapshot.folded, _PAGE):
         stop, builder = min(start + _PAGE, snapshot.folded), Builder(view)
         for row in store.read(lambda reading: reading.rows(snapshot.key, start, stop)):  # noqa: B023
-            entry = to_entry(row, setup.wire)
+            entry = to_entry(row, setup.wire, snapshot.format)
             entry.counts = Counts(0, 0, (0,) * len(entry.message.results))
             builder.add(entry)
         if stop == snapshot.folded:

@@ -71,12 +71,16 @@ def _tool_share(steps: Sequence[Step]) -> float:
     return 1 - sum(step.load.tokens for step in talk) / max(1, sum(step.load.tokens for step in said))
 
 
+def _continues(step: Step) -> bool:
+    return any(entry.message.continues for entry in step.entries)
+
+
 def legal_cut(steps: Sequence[Step], cut: int) -> int:
     """The nearest cut at or before `cut` that folds no open call and parts no dependent replies."""
     cut = next((position for position in range(cut) if steps[position].open_calls), cut)
     while True:
-        reply = next((step for step in steps[cut:] if step.kind == "reply"), None)
-        if not cut or reply is None or not reply.entries[0].message.continues:
+        first = next((step for step in steps[cut:] if step.kind == "reply" or _continues(step)), None)
+        if not cut or first is None or not _continues(first):
             return cut
         cut = next((at for at in reversed(range(cut)) if steps[at].kind == "reply"), 0)
 

@@ -18,7 +18,7 @@ from ...transcript.actor import Transcript
 from ...transcript.changes import Change
 from ...transcript.codec import to_entry
 from ...transcript.commands import Read, Write
-from ...transcript.edits import Attempted, Summarised
+from ...transcript.edits import Attempted, Metered, Summarised
 from .rounds import T, summarise
 
 _PAGE = 200
@@ -58,7 +58,7 @@ class _Desk(Struct):
     def log(self, start: int, stop: int) -> Iterator[Entry]:
         for first in range(start, stop, _PAGE):
             rows = self.narrator.store.read(lambda r: r.rows(self.seen.key, first, min(stop, first + _PAGE)))  # noqa: B023
-            yield from (to_entry(row, self.session.setup.wire) for row in rows)
+            yield from (to_entry(row, self.session.setup.wire, self.seen.format) for row in rows)
 
     async def run(self, function: Callable[..., T], *args: Any) -> T:
         return await self.narrator.threads.run(function, *args)
@@ -79,6 +79,15 @@ class _Desk(Struct):
                 raise RejectedSummary(_ABANDONED)
             attempts = Attempts(before.count + 1 if before else 1, now, identity)
             return Change(edits=[Attempted(attempts)]) if snapshot.key == self.seen.key else None
+
+        await self.narrator.transcript.ask(Write(self.session, decide))
+
+    async def charge(self, answer: Any) -> None:
+        costs = await self.run(self.session.setup.wire.summary_costs, answer)
+
+        def decide(now: Snapshot) -> Change | None:
+            meter = now.meter.charged(costs)
+            return Change(edits=[Metered(meter)]) if now.key == self.seen.key and meter != now.meter else None
 
         await self.narrator.transcript.ask(Write(self.session, decide))
 

@@ -26,6 +26,8 @@ class Desk(Protocol):
 
     async def call(self, job: SummaryJob) -> Any: ...
 
+    async def charge(self, answer: Any) -> None: ...
+
     async def keep(self, summary: Summary) -> None: ...
 
 
@@ -45,6 +47,7 @@ async def summarise(desk: Desk, setup: Setup, seen: Snapshot, focus: str | None,
                 return
             piece = await desk.run(jobs.next_piece, snapshot, setup, earlier, desk.log(start, upto), focus)
             answer = await desk.call(piece.job)
+        await desk.charge(answer)
         text = await desk.run(jobs.accept, answer, piece, setup)
         await desk.keep(Summary(piece.upto, snapshot.generation if piece.is_last else -1, text))
         if piece.is_last:

@@ -58,7 +58,7 @@ def _decide(messages: list[Json]) -> tuple[str, tuple[str, Json] | None]:
     """What to say, and which tool to call with what."""
     asked = max(at for at, message in enumerate(messages) if message["role"] == "user")
     request, done = str(messages[asked]["content"]), sum(m["role"] == "tool" for m in messages[asked:])
-    if request == QUESTION:
+    if request.endswith(QUESTION):
         seen = "\n".join(str(message.get("content")) for message in messages)
         if phrase := _PHRASE.search(seen):
             return f'The rollback phrase is "{phrase[1]}".', None

@@ -1,0 +1,163 @@
+"""What a server demands of a request, and what its refusals teach."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct, structs
+
+_NO_LIMIT = 1 << 40
+NINE_CHARACTERS = "[a-zA-Z0-9]{9}"  # Mistral's form of a call id, which every server takes
+
+
+class Rules(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """States what a server demands. A field that is None stays as ebbtide has it for that server.
+
+    Args:
+        alternating_roles: User and assistant take turns, from a user message on.
+        one_system_message: A system message may only be the very first.
+        system_role: False where there is none. The system prompt then goes as user text.
+        prefill: Whether a request may end on an assistant message.
+        call_id_pattern: A regular expression for a whole call id. It must admit nine letters and digits.
+        takes_reasoning: False where a reply's reasoning may not be sent back.
+        needs_reasoning_field: Whether each reply with calls needs `reasoning_content`.
+        max_pictures: In one request; 0 for a model that takes only text. The newest stay.
+        max_picture_side: In pixels.
+        max_picture_bytes: Of its base64.
+        max_tools: In one request.
+        max_calls: In one reply. A reply with more is shown as text, so 0 suits a template without tools.
+
+    Raises:
+        ValueError: A limit is negative, or the pattern is not valid.
+    """
+
+    alternating_roles: bool | None = None
+    one_system_message: bool | None = None
+    system_role: bool | None = None
+    prefill: bool | None = None
+    call_id_pattern: str | None = None
+    takes_reasoning: bool | None = None
+    needs_reasoning_field: bool | None = None
+    max_pictures: int | None = None
+    max_picture_side: int | None = None
+    max_picture_bytes: int | None = None
+    max_tools: int | None = None
+    max_calls: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in stated(self).items():
+            if name.startswith("max_") and (not isinstance(value, int) or value < 0):
+                raise ValueError(f"Rules.{name} must be a whole number, 0 or more")
+        try:
+            admits = all(re.fullmatch(self.call_id_pattern or ".*", id) for id in ("a0b1c2d3e", "123456789"))
+        except re.error as error:
+            raise ValueError(f"Rules.call_id_pattern is no regular expression: {error}") from None
+        if not admits:
+            raise ValueError("Rules.call_id_pattern must admit any nine letters and digits")
+
+
+def stated(rules: Rules | None) -> dict[str, Any]:
+    return (
+        {name: value for name, value in structs.asdict(rules).items() if value is not None} if rules else {}
+    )
+
+
+class Demands(Struct, frozen=True, kw_only=True):
+    """The rules with every field settled. The defaults demand nothing."""
+
+    alternating_roles: bool = False
+    one_system_message: bool = False
+    system_role: bool = True
+    prefill: bool = True
+    call_id_pattern: str = r"[\s\S]+"
+    takes_reasoning: bool = True
+    needs_reasoning_field: bool = False
+    max_pictures: int = _NO_LIMIT
+    max_picture_side: int = _NO_LIMIT
+    max_picture_bytes: int = _NO_LIMIT
+    max_tools: int = _NO_LIMIT
+    max_calls: int = _NO_LIMIT
+    takes_empty_reasoning: bool = True
+    crowd: tuple[int, int] = (_NO_LIMIT, _NO_LIMIT)  # past so many pictures, the side that each may have
+
+    def but(self, changes: Mapping[str, Any]) -> "Demands":
+        return structs.replace(self, **changes)
+
+
+_TURNS: dict[str, Any] = {"alternating_roles": True, "one_system_message": True, "prefill": False}
+STRICTEST = _TURNS | {"call_id_pattern": NINE_CHARACTERS}  # the shape that every chat template takes
+AS_GIVEN = Rules(**{name: getattr(Demands(), name) for name in STRICTEST})
+
+# A figure in the group `n` stands in for the value None.
+_LESSONS: list[tuple[str, dict[str, Any]]] = [
+    (
+        r"system (?:role|messages?|instruction)\W+(?:is |are )?not (?:supported|enabled|allowed)",
+        {"system_role": False},
+    ),
+    (
+        r"system message must be at the beginning|unexpected role \W*system|only (?:one|a single) system",
+        _TURNS,
+    ),
+    (r"must alternate|unexpected role \W*user\W* after|expected last role|no user query found", _TURNS),
+    (r"2 or more assistant messages|successive user or assistant|first message must (?:be|use)", _TURNS),
+    (
+        r"(?:not support|incompatible)[^.]{0,40}prefill|prefill is incompatible|must end with a user",
+        {"prefill": False},
+    ),
+    (
+        r"tool.call.id[^.]{0,80}(?:length|9|too long)"
+        r"|(?:call_id|\.id)\W+[^.]{0,20}(?:too long|match pattern)",
+        {"call_id_pattern": NINE_CHARACTERS},
+    ),
+    (
+        r"reasoning_content[^.]{0,60}(?:must be passed|is missing)|missing \W*reasoning_content",
+        {"needs_reasoning_field": True},
+    ),
+    (
+        r"reasoning(?:_content|_details)?\W[^.]{0,60}(?:unsupported|not (?:permitted|allowed|supported))"
+        r"|(?:unknown|unrecognized|unexpected)[^.]{0,80}reasoning_(?:content|details)",
+        {"takes_reasoning": False},
+    ),
+    (
+        r"at most (?P<n>\d+) image|too many images[^.]{0,60}?(?:max\w*|up to)\D{0,12}(?P<m>\d+)",
+        {"max_pictures": None},
+    ),
+    (r"only (?:one|1|a single) image|single image", {"max_pictures": 1}),
+    (r"image[^.]{0,80}dimensions? exceed[^.]{0,80}?(?P<n>\d{3,5}) pixels", {"max_picture_side": None}),
+    (r"image exceeds \d+ MB maximum: \d+ bytes > (?P<n>\d+)", {"max_picture_bytes": None}),
+    (
+        r"image[^.]{0,40}(?:not supported|only supported by)"
+        r"|(?:not|n't) support (?:\w+ ){0,2}(?:image|vision|multimodal)"
+        r"|not a multimodal|no endpoints found that support image|unknown variant \W*image_url",
+        {"max_pictures": 0},
+    ),
+    (
+        r"tool_calls\W+[^.]{0,20}too long[^.]{0,3}\.? ?expected an array with maximum length (?P<n>\d+)",
+        {"max_calls": None},
+    ),
+    (r"jinja|chat.template", STRICTEST),
+    # Still, with the roles in turn: the template has no role for results.
+    (r"must alternate|jinja|(?:unknown|unsupported|invalid) role", {"max_calls": 0}),
+]
+_VOID_REASONING = re.compile(
+    r"invalid \W*signature|invalid_encrypted_content|encrypted content[^.]{0,80}could not be"
+    r"|bound to a different conversation|(?:corrupted|invalid) thought.?signature"
+    r"|thought.?signature is not valid"
+    r"|item with id \W*rs_\w+\W* not found",
+    re.IGNORECASE,
+)
+
+
+def lesson_in(refusal: str, demands: Demands) -> dict[str, Any]:
+    """The first change of rules that this refusal calls for and that is not in force yet."""
+    for pattern, changes in _LESSONS:
+        if match := re.search(pattern, refusal, re.IGNORECASE):
+            figure = next(map(int, filter(None, match.groups())), 0)
+            taught = {name: figure if value is None else value for name, value in changes.items()}
+            if demands.but(taught) != demands:
+                return taught
+    return {}
+
+
+def blames_reasoning(refusal: str) -> bool:
+    return bool(_VOID_REASONING.search(refusal))
