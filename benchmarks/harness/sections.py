@@ -16,7 +16,7 @@ DEFAULT = (
     "imports",
     "adapters",
 )
-ON_CORPUS = ("bill", "memory", "retention", "forecast", "search", "exchanges")
+ON_CORPUS = ("bill", "memory", "retention", "forecast", "search", "exchanges", "moves")
 ON_POSTGRES = ("step", "throughput")
 OPTIONAL = ("soak", *ON_CORPUS)
 

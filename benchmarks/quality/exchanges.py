@@ -23,6 +23,8 @@ from google import genai
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 import ebbtide
+from ebbtide.providers.catalog import UNKNOWN, find_provider
+from ebbtide.providers.rules import AS_GIVEN
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 from support.fake import FakeProvider, Rejected, messages_of, user, without_markers
@@ -238,6 +240,9 @@ class Exchange:
         if cached := (response.get("usage") or {}).get("num_cached_tokens"):  # Mistral's own name for it
             counts = response["usage"] | {"prompt_tokens_details": {"cached_tokens": cached}}
             response = response | {"usage": counts}
+        if (counts := response.get("usage") or {}).get("total_tokens") and "prompt_tokens" in counts:
+            billed = max(counts["total_tokens"] - counts["prompt_tokens"], counts.get("completion_tokens", 0))
+            response = response | {"usage": counts | {"completion_tokens": billed}}  # with hidden reasoning
         listed = response | {"model": "gpt-4o"} if provider == "openai" else response  # it looks the model up
         found = genai_prices.extract_usage(listed, provider_id=provider, api_flavor=flavor).usage
         names = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
@@ -292,6 +297,7 @@ async def run(runtime: ebbtide.Runtime, exchange: Exchange, as_objects: bool, fo
         tools=tools,
         options=exchange.options,
         recall=False,
+        rules=AS_GIVEN if find_provider(exchange.record["provider"], "", False) is UNKNOWN else None,
     )
     length = len(await chat.append(*messages_of(sent)))
     request = await chat.request(stream=exchange.streamed)

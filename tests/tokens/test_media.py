@@ -2,22 +2,16 @@
 
 import base64
 import io
-import random
-import struct
 
 import pypdf
 import pytest
 
 from support import Agent, as_bytes
 from support.fake import FORMATS, FakeProvider
+from support.pictures import png
 
 pytestmark = pytest.mark.anyio
 A, C, R, G = FORMATS
-
-
-def png(width, height, size=100):
-    header = b"\x89PNG\r\n\x1a\n" + struct.pack(">I4sII5B", 13, b"IHDR", width, height, 8, 2, 0, 0, 0)
-    return base64.b64encode(header + random.Random(0).randbytes(size)).decode()
 
 
 def part(format, data, mime="image/png"):

@@ -46,7 +46,7 @@ def _nudge(snapshot: Snapshot, setup: Setup, wire: Wire) -> str | None:
     if last.kind != "reply" or last.calls or last.flat:
         return None
     entry = last.entries[-1]
-    if entry.stamp.format != setup.format:
+    if entry.stamp.format != setup.format or (len(steps) > 1 and wire.format.must_lead(entry.message)):
         return CONTINUE
     if entry.stamp.paused or entry.message.open_uses:
         return None

@@ -189,6 +189,7 @@ class Rendering:
             server.demands.alternating_roles and sum(bool(entry.message.text) for entry in entries) > 1
         )
         afresh = in_pieces or any(entry.stamp.format != format.name for entry in entries)
+        afresh = afresh or (turns.last != "none" and any(format.must_lead(e.message) for e in entries))
         calls = [mend.mended(call, self._unique(call), server.tools, afresh) for call in step.calls]
         attached = list[Json]()
         answers = [self._answered(answer, calls[answer.call], afresh, attached) for answer in step.answers]

@@ -243,6 +243,10 @@ class Anthropic(Format):
         kept = [freed(block) for block in message["content"] if block.get("id") not in ids]
         return message | {"content": kept + [_EMPTY_BLOCK] * all(b["type"] in _THINKING for b in kept)}
 
+    def must_lead(self, message: Message) -> bool:
+        blocks = objects(message.wire["content"]) if message.other else ()
+        return any(block["type"] == "compaction" and block.get("signature") for block in blocks)
+
     def opens_itself(self, message: Json) -> bool:
         return bool(message["content"][0].get("type") == "compaction")
 

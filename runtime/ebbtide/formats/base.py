@@ -209,6 +209,10 @@ class Format(ABC):
         """Puts a message that held both results and other content together again."""
         raise NotImplementedError
 
+    def must_lead(self, message: Message) -> bool:
+        """Whether this reply is refused as it is, unless it is the request's first message."""
+        return False
+
     def opens_itself(self, message: Json) -> bool:
         """Whether an assistant message may come first although `user_first` holds."""
         return False

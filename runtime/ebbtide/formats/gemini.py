@@ -1,8 +1,6 @@
-"""Gemini's generateContent. The API and its SDK take both camelCase and snake_case, so this reads both."""
+"""Gemini's generateContent."""
 
-import functools
 import mimetypes
-import re
 from collections.abc import Mapping, Sequence
 from types import GenericAlias
 from typing import Any, cast
@@ -10,7 +8,6 @@ from typing import Any, cast
 from msgspec import structs
 
 from ebbtide_actors.model.message import Call, Json, Media, Message, Role
-from ebbtide_actors.model.usage import Report, Usage
 
 from .base import (
     EMPTY,
@@ -29,8 +26,6 @@ from .fields import (
     as_json,
     base64_of,
     each,
-    fields,
-    figure,
     need,
     need_name,
     need_role,
@@ -38,11 +33,11 @@ from .fields import (
     refuse_error,
     within,
 )
-from .normalize import Malformed, plain
+from .gemini_keys import CALL, RESPONSE, SIGNATURE, camel_key, key_in, snaked
+from .gemini_stream import GeminiAccumulator, read_usage
+from .normalize import Malformed
 
 _ROLES: dict[str, Role] = {"user": "user", "model": "assistant", "tool": "user", "function": "user"}
-_CALL, _RESPONSE = ("functionCall", "function_call"), ("functionResponse", "function_response")
-_SIGNATURE = ("thoughtSignature", "thought_signature")
 _MEDIA = ("inlineData", "inline_data", "fileData", "file_data")
 _DECLARATIONS = ("functionDeclarations", "function_declarations")
 _OUTSIDE_GENERATION = (
@@ -55,54 +50,30 @@ _ENDINGS: dict[str, Ending] = {"STOP": "complete", "MAX_TOKENS": "cut"}
 _ENDINGS |= dict.fromkeys(("MALFORMED_FUNCTION_CALL", "UNEXPECTED_TOOL_CALL"), "invalid-call")
 
 
-def _key(item: Json, spellings: tuple[str, ...]) -> str | None:
-    for key in spellings:
-        if item.get(key) is not None:
-            return key
-    return None
-
-
-@functools.lru_cache(maxsize=256)
-def _snake_key(key: str) -> str:
-    return re.sub("(?<=[a-z])([A-Z])", r"_\1", key).lower()
-
-
-def _camel_key(key: str) -> str:
-    return re.sub("_([a-z])", lambda match: match[1].upper(), key)
-
-
-def _snake(item: Any) -> Json:
-    """An object's own keys in snake_case."""
-    pairs = item.items() if isinstance(item, dict) else ()
-    return {_snake_key(key): value for key, value in pairs}
-
-
 def _merged(base: Any, extra: Any) -> Any:
     if not (isinstance(base, dict) and isinstance(extra, dict)):
         return extra
-    spellings = {key: _camel_key(key) if _camel_key(key) in base else key for key in extra}
+    spellings = {key: camel_key(key) if camel_key(key) in base else key for key in extra}
     return base | {name: _merged(base.get(name), extra[key]) for key, name in spellings.items()}
 
 
 def _read_part(content: Content, part: Json) -> None:
-    if signature := _key(part, _SIGNATURE):
+    if signature := key_in(part, SIGNATURE):
         content.add_thought("", part[signature])
-    if key := _key(part, _CALL):
+    if key := key_in(part, CALL):
         within(part, key, lambda call: _read_call(content, call))
-    elif key := _key(part, _RESPONSE):
+    elif key := key_in(part, RESPONSE):
         within(part, key, lambda response: _read_result(content, part, response))
     elif part.get("text") is not None:
         (content.add_thought if part.get("thought") else content.texts.append)(need(part, "text", str))
-    elif key := _key(part, _MEDIA):
-        blob = _snake(need(part, key, dict))
+    elif key := key_in(part, _MEDIA):
+        blob = snaked(need(part, key, dict))
         content.add_media(
             str(blob.get("mime_type")),
             blob.get("data") or blob.get("file_uri"),
-            _snake(part).get("media_resolution"),
+            snaked(part).get("media_resolution"),
         )
-    elif unknown := {
-        key: value for key, value in part.items() if key not in _SIGNATURE and value is not None
-    }:
+    elif unknown := {key: value for key, value in part.items() if key not in SIGNATURE and value is not None}:
         content.add_unknown(unknown)
 
 
@@ -130,23 +101,13 @@ def _filled(parts: list[Json]) -> list[Json]:
 
 
 def _is_said(part: Json) -> bool:
-    if _key(part, _SIGNATURE) and part.get("text") is not None:
+    if key_in(part, SIGNATURE) and part.get("text") is not None:
         return True
-    return any(value not in (None, "") for key, value in part.items() if key not in (*_SIGNATURE, "thought"))
+    return any(value not in (None, "") for key, value in part.items() if key not in (*SIGNATURE, "thought"))
 
 
 def _is_media(item: Any) -> bool:
-    return isinstance(item, dict) and isinstance(item.get(_key(item, _MEDIA) or ""), dict)
-
-
-def _read_usage(metadata: Any) -> Report | None:
-    if not (counts := _snake(metadata)):
-        return None
-    prompt, by_tools = figure(counts, "prompt_token_count"), figure(counts, "tool_use_prompt_token_count")
-    output = figure(counts, "candidates_token_count") + figure(counts, "thoughts_token_count")
-    read = figure(counts, "cached_content_token_count")
-    occupancy = figure(counts, "initial_prompt_token_count") or prompt
-    return Report(Usage(max(prompt + by_tools, read), output, read), occupancy)
+    return isinstance(item, dict) and isinstance(item.get(key_in(item, _MEDIA) or ""), dict)
 
 
 class Gemini(Format):
@@ -173,7 +134,7 @@ class Gemini(Format):
             )
         rest: Json | None = message
         if content.results:
-            others = [part for part in message["parts"] if not _key(part, _RESPONSE)]
+            others = [part for part in message["parts"] if not key_in(part, RESPONSE)]
             rest = message | {"parts": others} if others else None
         return content.message(role, message, rest, joins=True)
 
@@ -190,7 +151,7 @@ class Gemini(Format):
         return {"fileData": {"mimeType": mime, "fileUri": media.url}} if mime and media.url else None
 
     def reply_messages(self, text: str, calls: Sequence[Call]) -> list[Json]:
-        made = [{_CALL[0]: {"id": c.id, "name": c.name, "args": c.parsed_arguments()}} for c in calls]
+        made = [{CALL[0]: {"id": c.id, "name": c.name, "args": c.parsed_arguments()}} for c in calls]
         return [{"role": "model", "parts": [self.text_part(text)] * bool(text) + made}]
 
     def result_message(self, call: Call, content: Any, is_error: bool) -> Json:
@@ -210,15 +171,15 @@ class Gemini(Format):
         return {"functionDeclarations": [declaration]}
 
     def tool_names(self, tool: Json) -> list[str]:
-        key = _key(tool, _DECLARATIONS)
+        key = key_in(tool, _DECLARATIONS)
         return [str(item.get("name")) for item in tool[key]] if key else [next(iter(tool), "")]
 
     def takes_functions(self, tools: Sequence[Json]) -> bool:
         """Built-in tools mix with functions only on some models, and only when asked to."""
-        return any(_key(tool, _DECLARATIONS) for tool in tools)
+        return any(key_in(tool, _DECLARATIONS) for tool in tools)
 
     def split_tool(self, tool: Json) -> list[Json]:
-        if not (key := _key(tool, _DECLARATIONS)):
+        if not (key := key_in(tool, _DECLARATIONS)):
             return [tool]
         each(tool, key, lambda declaration: need_name(declaration, "name"))
         rest = {name: value for name, value in tool.items() if name != key and value is not None}
@@ -226,8 +187,8 @@ class Gemini(Format):
 
     def gathered_tools(self, tools: list[Json]) -> list[Json]:
         """Vertex refuses functions that are spread over several tools."""
-        declared = [one for tool in tools if (key := _key(tool, _DECLARATIONS)) for one in tool[key]]
-        others = [tool for tool in tools if not _key(tool, _DECLARATIONS)]
+        declared = [one for tool in tools if (key := key_in(tool, _DECLARATIONS)) for one in tool[key]]
+        others = [tool for tool in tools if not key_in(tool, _DECLARATIONS)]
         return [{_DECLARATIONS[0]: declared}, *others] if declared else others
 
     def show(self, message: Json) -> Json:
@@ -238,14 +199,14 @@ class Gemini(Format):
         signs = server.traits.signs_calls and not (stripped and server.traits.binds_reasoning)
         for part in (part for message in messages for part in message.wire["parts"]):
             if stripped:
-                part = {} if part.get("thought") else {k: v for k, v in part.items() if k not in _SIGNATURE}
-            if key := _key(part, _CALL):
+                part = {} if part.get("thought") else {k: v for k, v in part.items() if k not in SIGNATURE}
+            if key := key_in(part, CALL):
                 call = next(calls)
                 part = part | {
                     key: part[key] | {"name": call.name} | ({} if call.anonymous else {"id": call.id})
                 }
-                if signs and not _key(part, _SIGNATURE):  # a call that another model made
-                    part = part | {_SIGNATURE[0]: STAND_IN_SIGNATURE}
+                if signs and not key_in(part, SIGNATURE):  # a call that another model made
+                    part = part | {SIGNATURE[0]: STAND_IN_SIGNATURE}
                 signs = False
             parts.append(part)
         parts = _filled(parts)
@@ -256,8 +217,8 @@ class Gemini(Format):
         # Without ids, only the order pairs results with calls.
         by_order = any(answer.call.anonymous for answer in answers)
         for answer in sorted(answers, key=lambda item: item.position) if by_order else answers:
-            part = answer.block or {_RESPONSE[0]: {}}
-            key = _key(part, _RESPONSE) or _RESPONSE[0]
+            part = answer.block or {RESPONSE[0]: {}}
+            key = key_in(part, RESPONSE) or RESPONSE[0]
             response = part[key] | {"id": answer.wire_id, "name": answer.call.name}
             if answer.call.anonymous:
                 del response["id"]
@@ -281,9 +242,9 @@ class Gemini(Format):
         return "parts" in item
 
     def flat_options(self, options: Json) -> Json:
-        flat = _snake(options)
+        flat = snaked(options)
         for nested in ("generation_config", "config"):
-            flat |= _snake(flat.pop(nested, None))
+            flat |= snaked(flat.pop(nested, None))
         return flat
 
     def schemas_in(self, options: Any) -> Any:
@@ -313,77 +274,26 @@ class Gemini(Format):
             config["system_instruction"] = {"parts": [{"text": system}], "role": "user"}
         elif system:
             config["system_instruction"] = system if "parts" in system else {"parts": [system]}
-        body = {_camel_key(key): config.pop(key) for key in _OUTSIDE_GENERATION if key in config}
+        body = {camel_key(key): config.pop(key) for key in _OUTSIDE_GENERATION if key in config}
         generation = {
-            _camel_key(key): value for key, value in config.items() if key not in self.transport_keys
+            camel_key(key): value for key, value in config.items() if key not in self.transport_keys
         }
-        extra = _snake(config.get("http_options")).get("extra_body") or {}
+        extra = snaked(config.get("http_options")).get("extra_body") or {}
         return dict(_merged(body | {"generationConfig": generation}, extra))
 
     def read_response(self, response: Json) -> Response:
         refuse_error(response)
-        found = _snake(response)
-        report = _read_usage(found.get("usage_metadata"))
-        blocked = _snake(found.get("prompt_feedback")).get("block_reason")
+        found = snaked(response)
+        report = read_usage(found.get("usage_metadata"))
+        blocked = snaked(found.get("prompt_feedback")).get("block_reason")
         if blocked:
             return Response([], blocked, report, "refused")
-        candidate = _snake(next(iter(need(found, "candidates", list)), None))
+        candidate = snaked(next(iter(need(found, "candidates", list)), None))
         content, stop = candidate.get("content"), candidate.get("finish_reason")
         messages = [content | {"role": "model"}] if isinstance(content, dict) and content.get("parts") else []
-        if report and _snake(candidate.get("grounding_metadata")).get("web_search_queries"):
+        if report and snaked(candidate.get("grounding_metadata")).get("web_search_queries"):
             report = structs.replace(report, has_extras=True)
         return Response(messages, stop, report, _ENDINGS.get(str(stop or "STOP"), "refused"))
 
     def accumulator(self) -> Accumulator:
         return GeminiAccumulator()
-
-
-class GeminiAccumulator(Accumulator):
-    def __init__(self) -> None:
-        self._parts: list[tuple[Json, list[str]]] = []  # each with the text that goes on from it
-        self._usages: list[Any] = []
-        self._finish: Any = None
-        self._feedback: Any = None
-
-    def feed(self, event: Any) -> None:
-        chunk = fields(event)
-        if usage := chunk.get("usageMetadata") or chunk.get("usage_metadata"):
-            self._usages.append(usage)
-        if not (candidates := chunk.get("candidates")):
-            self._feedback = chunk.get("promptFeedback") or chunk.get("prompt_feedback") or self._feedback
-            self.error = plain(chunk, "event") if chunk.get("error") else self.error
-            return
-        candidate = fields(candidates[0])
-        self._finish = candidate.get("finishReason") or candidate.get("finish_reason") or self._finish
-        for part in fields(candidate.get("content") or {}).get("parts") or ():
-            found = fields(part)
-            text, last = found.get("text"), self._parts[-1] if self._parts else None
-            signed = found.get(_SIGNATURE[0]) or found.get(_SIGNATURE[1])
-            goes_on = last and last[1] and last[0].get("thought") == found.get("thought")
-            if last and goes_on and text is not None and not signed:
-                last[1].append(text)
-            elif text != "" or signed:  # a signed part is never merged with another
-                self._parts.append((plain(part, "event"), [text] if text and not signed else []))
-
-    def _joined(self) -> list[Json]:
-        return [part | {"text": "".join(pieces)} if pieces else part for part, pieces in self._parts]
-
-    def _usage(self) -> Json:
-        """Counts are cumulative, and a field can vanish from later chunks."""
-        merged: Json = {}
-        for usage in self._usages:
-            merged |= {key: value for key, value in fields(usage).items() if type(value) is int}
-        return merged
-
-    def whole(self) -> Json | None:
-        feedback = plain(self._feedback, "event")
-        if not self._finish and not _snake(feedback).get("block_reason"):
-            return None
-        candidate = {"content": {"role": "model", "parts": self._joined()}, "finishReason": self._finish}
-        return {"candidates": [candidate], "usageMetadata": self._usage(), "promptFeedback": feedback}
-
-    def text(self) -> str:
-        return "".join(part.get("text") or "" for part in self._joined() if not part.get("thought"))
-
-    def usage(self) -> Report | None:
-        return _read_usage(self._usage())

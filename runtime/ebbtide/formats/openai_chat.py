@@ -174,7 +174,7 @@ class OpenAIChat(OpenAIFormat):
             for key, value in message.wire.items()
             if (value or key not in _VOID_IF_EMPTY) and not (stripped and key in _REASONING)
         }
-        for key in _REPORTS:
+        for key in _REPORTS if server.demands.takes_reasoning_field else (*_REPORTS, "reasoning_content"):
             shown.pop(key, None)
         if isinstance(shown.get("audio"), dict):  # the provider holds the sound
             shown["audio"] = {"id": shown["audio"].get("id")}

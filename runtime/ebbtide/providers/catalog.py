@@ -132,9 +132,11 @@ PROVIDERS = (
         name="groq",
         hosts=("groq.com",),
         price_id="groq",
-        rules={"takes_reasoning": False, "max_tools": 128, "max_pictures": 5},
+        rules={"takes_reasoning_field": False, "max_tools": 128, "max_pictures": 5},
     ),
-    Provider(name="cerebras", hosts=("cerebras.ai",), price_id="cerebras", rules={"takes_reasoning": False}),
+    Provider(
+        name="cerebras", hosts=("cerebras.ai",), price_id="cerebras", rules={"takes_reasoning_field": False}
+    ),
     Provider(name="xai", aliases=("x-ai",), hosts=("x.ai",), models="grok", price_id="x-ai"),
     Provider(name="openrouter", hosts=("openrouter.ai",), price_id="openrouter", automatic_cache=False),
 )

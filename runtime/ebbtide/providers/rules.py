@@ -77,6 +77,7 @@ class Demands(Struct, frozen=True, kw_only=True):
     max_picture_bytes: int = _NO_LIMIT
     max_tools: int = _NO_LIMIT
     max_calls: int = _NO_LIMIT
+    takes_reasoning_field: bool = True  # `reasoning_content`; other fields for it may still be taken
     takes_empty_reasoning: bool = True
     crowd: tuple[int, int] = (_NO_LIMIT, _NO_LIMIT)  # past so many pictures, the side that each may have
 
@@ -88,7 +89,11 @@ _TURNS: dict[str, Any] = {"alternating_roles": True, "one_system_message": True,
 STRICTEST = _TURNS | {"call_id_pattern": NINE_CHARACTERS}  # the shape that every chat template takes
 AS_GIVEN = Rules(**{name: getattr(Demands(), name) for name in STRICTEST})
 
-# A figure in the group `n` stands in for the value None.
+_UNKNOWN_FIELD = (
+    r"messages[^\n]{0,80}FIELD\W[^.]{0,60}(?:unsupported|not (?:permitted|allowed|supported))"
+    r"|(?:unknown|unrecognized|unexpected)[^\n]{0,80}FIELD\b"
+)
+# A figure in the refusal stands in for the value None.
 _LESSONS: list[tuple[str, dict[str, Any]]] = [
     (
         r"system (?:role|messages?|instruction)\W+(?:is |are )?not (?:supported|enabled|allowed)",
@@ -113,11 +118,8 @@ _LESSONS: list[tuple[str, dict[str, Any]]] = [
         r"reasoning_content[^.]{0,60}(?:must be passed|is missing)|missing \W*reasoning_content",
         {"needs_reasoning_field": True},
     ),
-    (
-        r"reasoning(?:_content|_details)?\W[^.]{0,60}(?:unsupported|not (?:permitted|allowed|supported))"
-        r"|(?:unknown|unrecognized|unexpected)[^.]{0,80}reasoning_(?:content|details)",
-        {"takes_reasoning": False},
-    ),
+    (_UNKNOWN_FIELD.replace("FIELD", "reasoning_content"), {"takes_reasoning_field": False}),
+    (_UNKNOWN_FIELD.replace("FIELD", "reasoning(?:_details)?"), {"takes_reasoning": False}),
     (
         r"at most (?P<n>\d+) image|too many images[^.]{0,60}?(?:max\w*|up to)\D{0,12}(?P<m>\d+)",
         {"max_pictures": None},
@@ -137,7 +139,7 @@ _LESSONS: list[tuple[str, dict[str, Any]]] = [
     ),
     (r"jinja|chat.template", STRICTEST),
     # Still, with the roles in turn: the template has no role for results.
-    (r"must alternate|jinja|(?:unknown|unsupported|invalid) role", {"max_calls": 0}),
+    (r"must alternate|jinja|parser for this template|(?:unknown|unsupported|invalid) role", {"max_calls": 0}),
 ]
 _VOID_REASONING = re.compile(
     r"invalid \W*signature|invalid_encrypted_content|encrypted content[^.]{0,80}could not be"

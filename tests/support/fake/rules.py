@@ -6,6 +6,7 @@ import re
 from functools import cache
 from itertools import groupby
 
+from .features import FEATURES, template
 from .wire import ANTHROPIC, CHAT, GEMINI, MARKERS, RESPONSES, head_of, messages_of, parts_of, snaked, version
 
 STAND_IN_SIGNATURE = "skip_thought_signature_validator"
@@ -91,6 +92,9 @@ def validate(format, params, window):
         need(all(len(image.get("data", "")) <= 10 << 20 for image in images), "image exceeds 10 MB maximum")
     _markers(format, params, every)
     RULES[format](params, messages, params["model"].lower())
+    FEATURES[format](params, messages, need)
+    if format == CHAT and params["model"].startswith(("mistral-large", "strict")):
+        template(messages, need)
     return params
 
 
@@ -135,12 +139,19 @@ def _markers(format, params, every):
 def _anthropic(params, messages, model):
     need(isinstance(params.get("max_tokens"), int), "max_tokens: Field required")
     for message in messages:
-        need(set(message) == {"role", "content"}, f"messages: Extra inputs are not permitted: {[*message]}")
+        extra = {"clear_at", "output_config"} if message["role"] == "system" else set()
+        need(
+            set(message) <= {"role", "content", *extra},
+            f"messages: Extra inputs are not permitted: {[*message]}",
+        )
         need(message["role"] in ("user", "assistant", "system"), f"Unexpected role {message['role']!r}")
         final = message is messages[-1] and message["role"] == "assistant"
-        need(message["content"] or final, "all messages must have non-empty content")
+        need(
+            message.get("content") or final or message.get("output_config"),
+            "all messages must have non-empty content",
+        )
     turns = [  # same-role neighbours merge
-        (role, [block for message in run for block in parts_of(message["content"])])
+        (role, [block for message in run for block in parts_of(message.get("content"))])
         for role, run in groupby(messages, lambda message: message["role"])
     ]
     flat = [block for _, blocks in turns for block in blocks]
@@ -258,7 +269,9 @@ def _responses(params, items, model):
         elif kind == "reasoning":
             need(isinstance(item.get("summary"), list), "Missing required parameter: 'summary'.")
             after = following.get("type", "")
-            follows = following.get("role") == "assistant" or after.endswith(("_call", "reasoning"))
+            follows = following.get("role") == "assistant" or after.endswith(
+                ("_call", "reasoning", "program", "_request")
+            )
             if id.startswith("rs_fake"):
                 follows = following.get("id", "").endswith(AFTER + id)
             need(follows, f"Item '{id}' of type 'reasoning' was provided without its required following item")
