@@ -45,7 +45,10 @@ def lost(format: str, originals: list[Any], other: str, sent: list[Any], system:
         calls = (call.plain_arguments() for call in message.calls)
         for text in (text.replace("&lt;", "<") for text in (message.text, *calls, *results)):
             lines = (line.strip().removeprefix("Error:") for line in text.split("\n"))
-            if text.strip() not in shown and not all(line in shown for line in lines):
+            # Logs hold no tool definitions, and a reference to a tool that is gone has to go.
+            if text.strip() not in shown and not all(
+                line in shown or '"tool_reference"' in line for line in lines
+            ):
                 return text[:80]
     return "a call" if sum(len(m.calls) for m in after) < sum(len(m.calls) for m in before) else ""
 

@@ -96,12 +96,13 @@ class Actor(ABC, Generic[M]):
         return await question.reply.result()
 
     async def run(self) -> None:
+        event = type(anyio.Event())  # this backend's own, so that it is not looked up for every message
         try:
             while True:
                 if self._queued:
                     await anyio.lowlevel.checkpoint()
                 else:  # not `receive`, which would spend a turn of the loop before it starts to wait
-                    self._wake = anyio.Event()
+                    self._wake = event()
                     await self._wake.wait()
                     self._wake = None
                 for _ in range(min(_BURST, self._queued)):

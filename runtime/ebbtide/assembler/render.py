@@ -184,14 +184,9 @@ class Rendering:
 
     def _add_reply(self, step: Step) -> None:
         format, server, turns, entries = self._format, self.server, self._turns, step.entries
-        # To a chat template, each text of a reply in several items would be a turn of its own.
-        in_pieces = (
-            server.demands.alternating_roles and sum(bool(entry.message.text) for entry in entries) > 1
-        )
-        afresh = in_pieces or any(entry.stamp.format != format.name for entry in entries)
-        afresh = afresh or (turns.last != "none" and any(format.must_lead(e.message) for e in entries))
+        afresh = self._must_rewrite(entries)
         calls = [mend.mended(call, self._unique(call), server.tools, afresh) for call in step.calls]
-        attached = list[Json]()
+        attached: list[Json] = []
         answers = [self._answered(answer, calls[answer.call], afresh, attached) for answer in step.answers]
         if step.flat or len(calls) > server.demands.max_calls or not all(map(format.can_show, answers)):
             return turns.say(_as_text(step))
@@ -209,16 +204,21 @@ class Rendering:
         if not reply:
             return
         self._place_waiting()
-        if not (continues := not afresh and any(entry.message.continues for entry in entries)):
-            turns.abandon_uses()
-        turns.reply(reply, continues)
-        for entry in () if afresh or step.shown else entries:
-            turns.open_uses.update(entry.message.open_uses)
-            turns.open_uses.difference_update(entry.message.closed_uses)
+        turns.reply(reply, () if afresh or step.shown else messages)
         if answers:
             turns.add("results", *format.show_results(answers, server))
         for message in self._converter.attachments(attached):
             turns.user(message)
+
+    def _must_rewrite(self, reply: Sequence[Entry]) -> bool:
+        for entry in reply:
+            is_misplaced = (
+                entry.message.other and self._turns.last != "none" and self._format.must_lead(entry.message)
+            )
+            if is_misplaced or entry.stamp.format != self._format.name:
+                return True
+        # To a chat template, each text of a reply in several items would be a turn of its own.
+        return self.server.demands.alternating_roles and sum(bool(entry.message.text) for entry in reply) > 1
 
     def _answered(self, answer: Answer, call: Call, afresh: bool, attached: list[Json]) -> Answered:
         entry, text = answer.entry, answer.shown.text if answer.shown else None

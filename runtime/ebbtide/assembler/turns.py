@@ -1,8 +1,9 @@
 """A request's list of messages, kept in the order of turns that its server takes."""
 
+from collections.abc import Sequence
 from typing import Literal
 
-from ebbtide_actors.model.message import Json
+from ebbtide_actors.model.message import Json, Message
 
 from ..formats.base import Format
 from ..formats.payload import Messages
@@ -53,7 +54,10 @@ class Turns:
         else:
             self.add("user", message)
 
-    def reply(self, messages: list[Json], continues: bool) -> None:
+    def reply(self, messages: list[Json], originals: Sequence[Message]) -> None:
+        """`originals` are given where the reply goes out as it came, with its hosted tools."""
+        if not (continues := any(original.continues for original in originals)):
+            self.abandon_uses()
         if self._alternate or self._format.user_first:
             if self.last == "none" and not self._format.opens_itself(messages[0]):
                 self.say(OPENER)
@@ -62,6 +66,9 @@ class Turns:
         if not self.open_uses:
             self._opened_at = len(self.messages)
         self.add("reply", *messages)
+        for original in originals:
+            if original.other:
+                self.open_uses = self.open_uses.union(original.open_uses).difference(original.closed_uses)
 
     def abandon_uses(self) -> None:
         for position in range(self._opened_at, len(self.messages)) if self.open_uses else ():

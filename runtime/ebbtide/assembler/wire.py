@@ -112,7 +112,7 @@ class Wire(Struct, frozen=True, eq=False):
             model=self.model,
             system=system if rendering.server.demands.system_role else None,
             tools=self.tools,
-            options=_container(view, self.format) | self.options,
+            options=_container(view) | self.options if self.format.has_containers else self.options,
             messages=messages,
             opening=rendering.opening,
             stream=stream,
@@ -187,8 +187,8 @@ def awaiting_server(view: Snapshot) -> Step | None:
     return last if runs else None
 
 
-def _container(view: Snapshot, format: Format) -> Json:
+def _container(view: Snapshot) -> Json:
     step = awaiting_server(view)
     stamps = (entry.stamp for entry in step.entries) if step else ()
-    container = next((s.container for s in stamps if s.container and s.format == format.name), None)
+    container = next((s.container for s in stamps if s.container), None)
     return {"container": container} if container else {}

@@ -125,7 +125,7 @@ class Anthropic(Format):
     transport_keys = (*Format.transport_keys, "betas", "user_profile_id", "workspace_id")
     usual_model = "claude-sonnet-4-5"
     own_types = ("tool_use", "tool_result", *_THINKING, "image", "document", "server_tool_use")
-    user_first = marks_blocks = True
+    user_first = marks_blocks = has_containers = True
     call_id_pattern = r"[a-zA-Z0-9_-]+"
     unstreamed_output: ClassVar[int] = 21_333
 

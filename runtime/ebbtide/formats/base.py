@@ -108,6 +108,7 @@ class Format(ABC):
     implied_type: ClassVar[str | None] = None  # of a block that names none
     marks_blocks: ClassVar[bool] = False  # its cache holds blocks, up to markers
     parts_key: ClassVar[str] = "content"
+    has_containers: ClassVar[bool] = False  # a request names the one in which its code is running
     takes_media_in_results: ClassVar[bool] = True
     user_first: ClassVar[bool] = False  # and no system messages in front
     call_id_pattern: ClassVar[str] = r"[\s\S]+"

@@ -62,15 +62,15 @@ class GeminiAccumulator(Accumulator):
             text, last = found.get("text"), self._parts[-1] if self._parts else None
             signed = found.get(SIGNATURE[0]) or found.get(SIGNATURE[1])
             goes_on = last and last[1] and last[0].get("thought") == found.get("thought")
-            if (key := key_in(found, CALL)) and self._takes_piece(plain(part, "event"), key):
+            if key_in(found, CALL) and self._takes_piece(plain(part, "event")):
                 continue
             if last and goes_on and text is not None and not signed:
                 last[1].append(text)
             elif text != "" or signed:  # a signed part is never merged with another
                 self._parts.append((plain(part, "event"), [text] if text and not signed else []))
 
-    def _takes_piece(self, part: Json, key: str) -> bool:
-        piece = snaked(part[key])
+    def _takes_piece(self, part: Json) -> bool:
+        piece = snaked(part[key := key_in(part, CALL) or CALL[0]])
         if self._open_call is None:
             if not (piece.get("will_continue") or piece.get("partial_args")):
                 return False

@@ -189,9 +189,11 @@ class OpenAIResponses(OpenAIFormat):
         return {"type": "function", **function, "strict": False}
 
     def show_reply(self, reply: Replayed, server: Server) -> list[Json]:
-        calls, shown = iter(reply.calls), list[Json]()
-        is_bound = any(message.wire.get("type") in _BOUND or message.continues for message in reply.messages)
-        stripped = reply.stripped and not is_bound
+        calls = iter(reply.calls)
+        shown: list[Json] = []
+        stripped = reply.stripped and not any(
+            m.wire.get("type") in _BOUND or m.continues for m in reply.messages
+        )
         for message in reply.messages:
             item = {key: value for key, value in message.wire.items() if key != "created_by"}
             if message.calls:
