@@ -97,6 +97,28 @@ async def test_what_has_no_counterpart_becomes_labelled_text(runtime):
     assert request.params["messages"][1]["content"][-1]["input"] == {"input": "*** Begin"}
 
 
+async def test_a_late_result_does_not_answer_a_newer_call_that_has_no_id(runtime):
+    agent = await Agent.open(runtime)
+    await agent.say("Go.")
+    await agent.chat.defer((old := await agent.call("run", "one")).id)
+    gemini = await Agent.open(runtime, "gemini")
+    await gemini.request()
+    await gemini.chat.append(*assistant("gemini", "", [(None, "run", {"path": "two"})]))
+    await gemini.chat.tool_result(old.id, "For the first.")
+    assert [call.arguments for call in await gemini.chat.pending_calls()] == [{"path": "two"}]
+
+
+async def test_an_attached_text_and_a_reply_in_cited_pieces_read_as_they_did(runtime):
+    gemini = await Agent.open(runtime, "gemini")
+    await gemini.chat.append(
+        {"role": "user", "parts": [{"inlineData": {"mimeType": "text/csv", "data": "YSxi"}}]}
+    )
+    pieces = [{"type": "text", "text": text} for text in ("It is ", "42", ".")]
+    await (await Agent.open(runtime)).chat.append({"role": "assistant", "content": pieces})
+    text = await (await Agent.open(runtime, "openai-chat")).sees()
+    assert "\na,b" in text and "It is 42." in text
+
+
 async def test_a_reply_is_recorded_in_the_format_of_its_request(runtime):
     agent = await Agent.open(runtime)
     await agent.say("Go.")

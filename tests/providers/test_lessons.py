@@ -1,5 +1,7 @@
 """What refusals and usage teach, and the windows, outputs and costs of the hosts that people use."""
 
+from contextlib import suppress
+
 import pydantic
 import pytest
 
@@ -43,6 +45,8 @@ async def awkward(runtime, **settings):
         ("System role not supported", '"system"'),
         ("Tool call id was call_first but must be a-z, A-Z, 0-9, with a length of 9.", "call_first"),
         ("'messages.2' : property 'reasoning_content' is unsupported", "reasoning_content"),
+        ("Could not process image", "base64"),
+        ("Too many images provided. This model supports up to 1 images", png(3_000, 10)),
         ("Invalid `signature` in `thinking` block", "reasoning_content"),
         ("image input is not supported - hint: you may need to provide the mmproj", "base64"),
         ("At most 1 image(s) may be provided in one request.", png(3_000, 10)),
@@ -64,6 +68,48 @@ async def test_a_refusal_teaches_a_mend_once_and_for_that_server_alone(tmp_path,
         assert again[1:] == [False, False]  # the loop ends, though the server goes on refusing
         elsewhere = await Agent.open(runtime, C, model="gpt-4o")
         assert gone in as_bytes(await elsewhere.request()) or "signature" in refusal
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        "Tool 'image_generation' is not supported with gpt-4o.",
+        "JWT verification failed: invalid signature",
+        "Unknown parameter: 'reasoning'.",
+        "tools param requires --jinja flag",
+        "Jinja Exception: Unexpected reasoning effort",
+        "chat_template_kwargs is not supported",
+    ],
+)
+async def test_other_refusals_teach_nothing(runtime, refusal):
+    agent = await awkward(runtime)
+    request = await agent.request()
+    assert not await agent.chat.recover(request, {"error": {"message": refusal}})
+    assert as_bytes(await agent.request()) == as_bytes(request)
+
+
+async def test_a_stated_rule_overrides_a_lesson_and_a_rewind_forgets_it(runtime):
+    agent = await awkward(runtime)
+    assert await agent.chat.recover(await agent.request(), "image input is not supported")
+    insisting = await Agent.open(runtime, C, rules=ebbtide.Rules(max_pictures=5))
+    assert "base64" in await insisting.sees() and "base64" not in await agent.sees()
+    await agent.chat.rewind(2)
+    assert "base64" in await agent.sees()
+
+
+@pytest.mark.parametrize(
+    "error", ["request_too_large", "Input is too long", "maximum context length is 8192"]
+)
+@pytest.mark.parametrize("turns", [0, 12])
+async def test_the_loop_ends_where_nothing_more_can_shrink(runtime, error, turns):
+    agent, sent = await Agent.open(runtime, C, window=32_000, resources={"guide": prose(500)}), []
+    await agent.talk(turns, 400)
+    await agent.say("Go.")
+    with suppress(ebbtide.WindowTooSmall):
+        while not sent or await agent.chat.recover(sent[-1], error):
+            sent.append(await agent.chat.request())
+            assert len(sent) < 20
+    assert len(set(map(as_bytes, sent))) == len(sent)
 
 
 async def test_a_mend_that_would_change_nothing_is_not_worth_a_retry(runtime):
@@ -143,6 +189,7 @@ async def test_the_default_output_leaves_room_to_think_and_the_sdk_takes_it(runt
         ("us.anthropic.claude-sonnet-4-5-20250929-v1:0", None, 200_000),
         ("mistral-large-latest", None, 128_000),
         ("qwen/qwen3-32b", "https://api.groq.com/openai/v1", 131_072),
+        ("accounts/fireworks/models/gpt-oss-120b", "fireworks", 131_072),
         ("deepseek-r1:8b", None, None),
         ("qwen/qwen3-32b", "http://127.0.0.1:8000/v1", None),
     ],

@@ -15,6 +15,7 @@ import ebbtide
 from support import prose
 from support.fake import FakeProvider, Turn, tool, user
 from support.llama import TEMPLATES, WINDOW, require_server, sdk, serving, write_model
+from support.pictures import png, showing
 
 pytestmark = pytest.mark.anyio
 QWEN, MISTRAL = "Qwen-Qwen2.5-7B-Instruct", "mistralai-Mistral-Nemo-Instruct-2407"
@@ -189,3 +190,16 @@ async def test_the_servers_own_calls_are_offered_unless_they_were_cut_off(runtim
                 assert call == ebbtide.ToolCall(call.id, "run", {"path": "a.py"})
                 await agent.chat.tool_result(call.id, "They pass.")
             assert not agent.refusals
+
+
+@every_format
+async def test_a_picture_and_a_pdf_do_not_jam_a_server_that_takes_only_text(runtime, talker, format):
+    pdf = {
+        "type": "document",
+        "source": {"type": "base64", "media_type": "application/pdf", "data": "JVBERg=="},
+    }
+    claude = await runtime.conversation("chat", format="anthropic", model="claude-sonnet-4-5")
+    await claude.append(showing("anthropic", png(10, 10)), {"role": "user", "content": [pdf]})
+    with serving(talker, QWEN) as url:
+        async with local(runtime, format, url) as agent:
+            assert (await agent.reply()).text == "".join(SAYING)

@@ -42,8 +42,7 @@ class BudgetMonitor(Actor[Message]):
                     Measured(session, meter, sent, report, learned, output, cut, reply=message.reply)
                 )
             case Refused(session, snapshot, sent, overflow):
-                lesson = rules.learn_from_overflow(snapshot, session.setup, sent, overflow)
-                message.reply.keep((*lesson, not rules.is_output_to_blame(session.setup, sent, overflow)))
+                message.reply.keep(rules.lesson_of(snapshot, session.setup, sent, overflow))
             case Truncated():
                 self._to_compactor(message)
             case Forget(name):

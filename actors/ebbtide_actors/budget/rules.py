@@ -195,6 +195,21 @@ def in_our_tokens(calibration: Calibration, setup: Setup, reported: int) -> int:
     return round(reported / _ratio(calibration, setup))
 
 
+def lesson_of(
+    snapshot: Snapshot, setup: Setup, sent: Sent, overflow: Overflow
+) -> tuple[Calibration, Limit, bool]:
+    """What an overflow teaches, and whether the next request is then worth sending."""
+    calibration, limit = learn_from_overflow(snapshot, setup, sent, overflow)
+    taught = structs.replace(
+        snapshot, limit=limit, meter=structs.replace(snapshot.meter, calibration=calibration)
+    )
+    return (
+        calibration,
+        limit,
+        would_shrink(taught, setup, sent) and not is_output_to_blame(setup, sent, overflow),
+    )
+
+
 def learn_from_overflow(
     snapshot: Snapshot, setup: Setup, sent: Sent, overflow: Overflow
 ) -> tuple[Calibration, Limit]:
@@ -222,6 +237,13 @@ def learn_from_overflow(
     fixed = sum(fixed_parts(snapshot, setup).values()) * gauge(snapshot, setup).ratio
     tokens = max(int(size * 0.9), _LEAST_LIMIT, int(fixed * 1.2))
     return calibration, structs.replace(limit, tokens=min(tokens, limit.tokens or tokens))
+
+
+def would_shrink(snapshot: Snapshot, setup: Setup, sent: Sent) -> bool:
+    """Whether the next request for this view asks for less than `sent` did."""
+    if snapshot.compactions != sent.compactions or reserve(snapshot, setup) < sent.reserve:
+        return True
+    return gauge(snapshot, setup).pressure >= setup.policy.hard_ratio
 
 
 def is_output_to_blame(setup: Setup, sent: Sent, overflow: Overflow) -> bool:

@@ -1,6 +1,7 @@
 """How one write changes a snapshot. The same function serves live writes and loading, so they agree."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 from msgspec import Struct, structs
 
@@ -142,6 +143,7 @@ class Builder:
 
     def _add_result(self, entry: Entry, slot: int, result: Result) -> None:
         preview = (entry.stamp.previews or {}).get(slot)
+        deferred = self._deferred
         if waiting := [call for call in self._deferred if answers(result, call)]:
             answered = next((call for call in waiting if call.id == result.call_id), waiting[0])
             self._deferred = tuple(call for call in self._deferred if call is not answered)
@@ -153,11 +155,17 @@ class Builder:
             open_calls = step.open_calls
             remaining -= len(open_calls)
             matches = [number for number, call in open_calls if call.id == result.call_id]
-            if matches := matches or [number for number, call in open_calls if answers(result, call)]:
+            by_name = [] if matches else [number for number, call in open_calls if answers(result, call)]
+            if matches := matches or ([] if by_name and self._names_a_call(result, deferred) else by_name):
                 self._unanswered -= 1
                 answer = Answer(matches[0], entry, slot, preview)
                 return self._replace(position, step.changed(answers=(*step.answers, answer)))
         self._insert(len(self._steps), Step("late", entry.revision, (), (Answer(0, entry, slot, preview),)))
+
+    def _names_a_call(self, result: Result, deferred: Sequence[Call]) -> bool:
+        """If so, it is no result for another call of the same tool that has no id."""
+        calls = chain(deferred, (call for step in reversed(self._steps) for call in step.calls))
+        return bool(result.call_id) and any(call.id == result.call_id for call in calls)
 
     def _close_calls(self) -> None:
         for position in reversed(range(len(self._steps))):

@@ -33,7 +33,7 @@ def rewound(store: Store, snapshot: Snapshot, setup: Setup, length: int) -> Snap
         limit = structs.replace(limit, tokens=None) if limit else None
         meter = structs.replace(meter, calibration=structs.replace(meter.calibration, anchor=None))
     start = structs.replace(snapshot, epoch=snapshot.epoch + 1, length=length, meter=meter, limit=limit)
-    start = structs.replace(start, summary=summary, superseded=tuple(told))
+    start = structs.replace(start, summary=summary, superseded=tuple(told), lessons={})
     if not length:
         return start.with_steps((), digest=b"", folded=0, narrated=0, compacted_to=0, deferred=())
     start = structs.replace(start, deferred=(*snapshot.deferred, *_deferred_again(snapshot, length)))

@@ -3,7 +3,7 @@
 Text, calls, results, errors and media carry over. Reasoning and private fields do not.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from msgspec import Struct
@@ -11,9 +11,11 @@ from msgspec import Struct
 from ebbtide_actors.model.message import OWN_TEXT, Call, Entry, Json, Media
 from ebbtide_actors.transcript.edits import answers
 
+from ..formats import FORMATS
 from ..formats.base import EMPTY, Answered, Format, Server
 from ..providers.catalog import UNKNOWN, Traits
 from ..providers.rules import Demands
+from ..tokens.media import decoded
 from .mend import Pictures, media_in, mended
 
 _ANY_PICTURE = Pictures(1 << 40, 1 << 40)
@@ -27,11 +29,15 @@ class Converter(Struct, frozen=True):
     def must_convert(self, entry: Entry) -> bool:
         return entry.stamp.format != self.format.name or self.pictures.refuses(entry)
 
-    def text(self, entries: Iterable[Entry]) -> str:
+    def text(self, entries: Sequence[Entry]) -> str:
         """What the messages say, with what has no counterpart as labelled text."""
         messages = [entry.message for entry in entries]
+        texts = (
+            FORMATS[e.stamp.format].reply_text(e.message) if e.message.role == "assistant" else e.message.text
+            for e in entries
+        )
         blocks = (f"[Content in another provider's form: {block}]" for m in messages for block in m.blocks)
-        return "\n".join(filter(str.strip, (*(message.text for message in messages), *blocks)))
+        return "\n".join(filter(str.strip, (*texts, *blocks)))
 
     def user(self, entry: Entry) -> Json:
         text, parts = self._with_media(self.text([entry]), entry, OWN_TEXT)
@@ -62,7 +68,11 @@ class Converter(Struct, frozen=True):
         for position, media in media_in(message) if own else ():
             if any(media is item for item in own):
                 refusal = self.pictures.refusal(entry, position, media)
-                if not refusal and (part := self.format.media_part(media)):
+                if media.kind == "text" and media.data:
+                    lines.append(
+                        f"[An attached text ({media.mime}):]\n{decoded(media.data).decode(errors='replace')}"
+                    )
+                elif not refusal and (part := self.format.media_part(media)):
                     parts.append(part)
                 else:
                     lines.append(_note(media, refusal or "this API has no form for it"))

@@ -49,15 +49,19 @@ def mended(call: Call, id: str, tools: Container[str], as_function: bool) -> Cal
 
 
 class Pictures(Struct, frozen=True):
-    """Which of a view's pictures the server takes."""
+    """Which of a view's pictures, and other attachments, the server takes."""
 
     side: int
     size: int
+    files: bool = True
+    since: int = 0
     first: tuple[float, int] = (0, 0)  # the message and the position of the oldest that stays
 
     def refusal(self, entry: Entry, position: int, media: Media) -> str | None:
         if media.kind != "image":
-            return None
+            return None if self.files else "this server takes no files"
+        if entry.index < self.since:
+            return "the server refused a picture, and it may have been this one"
         if (entry.index, position) < self.first:
             return "this model takes no more pictures in one request"
         is_large = len(media.data) > self.size or (media.data and max(dimensions(media.data, 0)) > self.side)
@@ -72,7 +76,10 @@ def media_in(message: Message) -> Iterator[tuple[int, Media]]:
 
 
 def pictures_of(snapshot: Snapshot, demands: Demands) -> Pictures:
-    usual, (crowd, side) = Pictures(demands.max_picture_side, demands.max_picture_bytes), demands.crowd
+    usual = Pictures(
+        demands.max_picture_side, demands.max_picture_bytes, demands.takes_files, demands.pictures_from
+    )
+    crowd, side = demands.crowd
     if snapshot.load.media <= min(demands.max_pictures, crowd):
         return usual
     places: Sequence[tuple[int, int]] = sorted(

@@ -24,11 +24,14 @@ class Target(Struct, frozen=True):
     name: str = ""  # of the server and model, under which a view keeps their lessons
     resources: str = ""
     system: str = ""  # for a server that has no role for it
+    stated: Json = {}  # the caller's own rules, which no lesson overrides
 
     def taught(self, snapshot: Snapshot) -> Server:
         lesson = snapshot.lessons.get(self.name)
         return (
-            structs.replace(self.server, demands=self.server.demands.but(lesson)) if lesson else self.server
+            structs.replace(self.server, demands=self.server.demands.but(lesson | self.stated))
+            if lesson
+            else self.server
         )
 
 
@@ -212,10 +215,9 @@ class Rendering:
 
     def _must_rewrite(self, reply: Sequence[Entry]) -> bool:
         for entry in reply:
-            is_misplaced = (
-                entry.message.other and self._turns.last != "none" and self._format.must_lead(entry.message)
-            )
-            if is_misplaced or entry.stamp.format != self._format.name:
+            if entry.stamp.format != self._format.name:
+                return True
+            if entry.message.other and self._turns.last != "none" and self._format.must_lead(entry.message):
                 return True
         # To a chat template, each text of a reply in several items would be a turn of its own.
         return self.server.demands.alternating_roles and sum(bool(entry.message.text) for entry in reply) > 1
@@ -248,7 +250,7 @@ def _result_text(answer: Answer, call_id: str = "") -> str:
     result = answer.result
     hidden = len(result.media) if result and not answer.shown else 0
     attached = f"\n[{hidden} attachment(s) not shown]" if hidden else ""
-    outcome = {"outcome": "error"} if result and result.is_error else {}
+    outcome = {"outcome": "error" if result.is_error else "", "name": result.name} if result else {}
     return quote(
         "tool-result", answer.text + attached, call=call_id or (result.call_id if result else ""), **outcome
     )

@@ -44,7 +44,8 @@ async def _shrink(receipt: Receipt, overflow: Overflow) -> bool:
             edits=[Metered(structs.replace(snapshot.meter, calibration=calibration)), Limited(limit)]
         )
 
-    await session.write(decide)
+    if curable or overflow.maximum:  # a guess that cures nothing would only shrink later requests
+        await session.write(decide)
     return curable
 
 
@@ -52,7 +53,7 @@ async def _mend(receipt: Receipt, refusal: str) -> bool:
     """True only if the next request will differ."""
     session = receipt.session
     wire, name = session.wire, session.wire.target.name
-    lesson = lesson_in(refusal, wire.target.server.demands.but(receipt.lesson))
+    lesson = lesson_in(refusal, wire.target.server.demands.but(receipt.lesson), receipt.sent.length)
     strips = not lesson and blames_reasoning(refusal)
     if not (lesson or strips):
         return False

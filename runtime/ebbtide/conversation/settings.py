@@ -121,7 +121,14 @@ def build_setup(settings: Settings, tokenizer: str, count: Counter) -> tuple[Set
         else "\n\n".join(str(b.get("text", "")) for b in objects(settings.system))
     )
     wire = Wire(
-        Target(format, Server(traits, demands, names), f"{server or provider.name} {model}", resources, said),
+        Target(
+            format,
+            Server(traits, demands, names),
+            f"{server or provider.name} {model}",
+            resources,
+            said,
+            stated(settings.rules),
+        ),
         model,
         count,
         system=settings.system,
@@ -147,7 +154,7 @@ def build_setup(settings: Settings, tokenizer: str, count: Counter) -> tuple[Set
         budget=min(window - reserve, traits.input_cap or window),
         reserve=reserve,
         may_shrink_reserve=not limits and "thinking" not in options,
-        may_cut_silently=provider is UNKNOWN,
+        may_cut_silently=provider is UNKNOWN and traits.family == "other",
         ratio=traits.ratio,
         max_size=max(1, provider.max_size - measured([settings.system, tools, resources], "system")[1]),
         max_media=traits.max_media,

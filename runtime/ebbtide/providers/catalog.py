@@ -28,7 +28,9 @@ class Provider(Struct, frozen=True, kw_only=True):
     rejects: tuple[str, ...] = ()  # options that are left out
     forces: dict[str, bool] = {}  # options that are always set
     rules: dict[str, Any] = {}  # fields of `Demands`
-    windows: tuple[tuple[str, int], ...] = ()  # by the start of a model's name, where the price list has none
+    windows: tuple[
+        tuple[str, int], ...
+    ] = ()  # by a pattern for a model's name, where the price list has none
 
 
 _OPENAI_RULES = {"max_tools": 128, "max_calls": 128, "max_picture_bytes": 26 * _MB}
@@ -37,7 +39,7 @@ _CLAUDE_ON_A_CLOUD = (
     r"bedrock|vertex|aiplatform|foundry|azure\.com|anthropic[\w.-]*\.api\.aws|claude\.googleapis"
 )
 _SELF_HOSTED = re.compile(
-    r"^(?!ft:)[^:]*[^\d:]:|:(?:latest|\d+b)|\.gguf$|distill|[-_]q\d|gpt-oss"
+    r"^(?!ft:)[^:]*[^\d:]:|:(?:latest|free|\d+b)|\.gguf$|distill|[-_]q\d|gpt-oss"
 )  # such as "qwen3:8b"
 
 PROVIDERS = (
@@ -45,7 +47,7 @@ PROVIDERS = (
         name="anthropic",
         aliases=("claude",),
         hosts=("anthropic.com",),
-        models=r"(?:\w+\.)*claude",
+        models=r"(?:[\w-]+\.)*claude",
         price_id="anthropic",
         automatic_cache=False,
         markers=True,
@@ -99,7 +101,7 @@ PROVIDERS = (
         hosts=("deepseek.com",),
         models="deepseek",
         price_id="deepseek",
-        rules={"needs_reasoning_field": True},
+        rules={"needs_reasoning_field": True, "takes_files": False},
     ),
     Provider(
         name="gemini",
@@ -109,7 +111,7 @@ PROVIDERS = (
         price_id="google",
         cache_lifetime=3600,
         max_size=20 * _MB,
-        windows=(("gemini-3-pro-image", 65_536), ("gemini", 1_048_576)),
+        windows=(("gemini.*image", 32_768), ("gemini", 1_048_576)),
     ),
     Provider(
         name="kimi",
@@ -126,16 +128,19 @@ PROVIDERS = (
         price_id="mistral",
         automatic_cache=False,
         rules=STRICTEST | {"max_pictures": 8},
-        windows=(("", 128_000),),  # the least of its current chat models
+        windows=(("open-mi[sx]tral-\\d", 32_000), ("", 128_000)),  # the least of its current chat models
     ),
     Provider(
         name="groq",
         hosts=("groq.com",),
         price_id="groq",
-        rules={"takes_reasoning_field": False, "max_tools": 128, "max_pictures": 5},
+        rules={"takes_reasoning_field": False, "takes_files": False, "max_tools": 128, "max_pictures": 5},
     ),
     Provider(
-        name="cerebras", hosts=("cerebras.ai",), price_id="cerebras", rules={"takes_reasoning_field": False}
+        name="cerebras",
+        hosts=("cerebras.ai",),
+        price_id="cerebras",
+        rules={"takes_reasoning_field": False, "takes_files": False},
     ),
     Provider(name="xai", aliases=("x-ai",), hosts=("x.ai",), models="grok", price_id="x-ai"),
     Provider(name="openrouter", hosts=("openrouter.ai",), price_id="openrouter", automatic_cache=False),
@@ -217,7 +222,7 @@ def traits_of(provider: Provider, model: str) -> Traits:
             family="gpt",
             version=version,
             ratio=1.0,
-            input_cap=None if version < 5 else 922_000 if large else 272_000,
+            input_cap=None if version < 5 else 128_000 if "chat" in name else 922_000 if large else 272_000,
             binds_reasoning=version >= 6.2,
             forgets_reasoning=version < 5.6,
             breakpoints=provider.breakpoints and version >= 5.6,

@@ -1,5 +1,6 @@
 """Windows and prices, from genai-prices. It is slow to import, so it is imported on first use."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -45,11 +46,17 @@ def find_listing(model: str, provider: Provider, server: str | None = None) -> L
     places: list[tuple[str, dict[str, Any]]] = [(model, {"provider_api_url": f"https://{server}/"})] * bool(
         server
     )
+    if server and "." not in server and ":" not in server:  # a name
+        places = [(model, {"provider_id": "aws" if server == "bedrock" else server})]
     if provider.price_id:
         places = [(name, {"provider_id": provider.price_id}) for name in (model, bare)]
     if "anthropic.claude" in model:  # as Bedrock names it
         places.insert(0, (model, {"provider_id": "aws"}))
-    if not is_open or not (server or provider.price_id or is_self_hosted(model)):
+    if (
+        provider.name == "openrouter"
+        or not is_open
+        or not (server or provider.price_id or is_self_hosted(model))
+    ):
         places += [(bare, {}), (model, {"provider_id": "openrouter"})]
     for name, place in places:
         try:
@@ -63,5 +70,5 @@ def find_listing(model: str, provider: Provider, server: str | None = None) -> L
 def find_window(model: str, provider: Provider, listing: Listing | None) -> int | None:
     name = model.lower().rpartition("/")[2]
     fallbacks = (provider if provider.windows else find_provider(None, name, False)).windows
-    known = next((window for start, window in fallbacks if name.startswith(start)), None)
+    known = next((window for start, window in fallbacks if re.match(start, name)), None)
     return (listing and listing.window) or (known if listing or provider.windows else None)

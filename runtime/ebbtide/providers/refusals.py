@@ -54,13 +54,13 @@ _TOO_MANY_TOKENS = [
 
 
 def refusal_in(error: Any) -> str:
-    """The words of a refused request; none for throttling. `error` is an exception or a body."""
+    """The words of a refused request; none for throttling or a bad key. `error` is an exception or a body."""
     chain = [error]  # frameworks wrap the SDK's exception
     while (cause := getattr(chain[-1], "__cause__", None)) and len(chain) < _CAUSES:
         chain.append(cause)
     statuses = [_status(link) for link in chain]
     text = " ".join(f"{link} {_body(link)}"[:20_000] for link in chain)
-    if 429 in statuses or _THROTTLED.search(text):
+    if any(status in (401, 403, 429) for status in statuses) or _THROTTLED.search(text):
         return ""
     return f"{text} payload too large" if 413 in statuses else text
 

@@ -24,6 +24,7 @@ class Rules(Struct, frozen=True, kw_only=True, omit_defaults=True):
         max_pictures: In one request; 0 for a model that takes only text. The newest stay.
         max_picture_side: In pixels.
         max_picture_bytes: Of its base64.
+        takes_files: False where it takes no PDF, sound or video.
         max_tools: In one request.
         max_calls: In one reply. A reply with more is shown as text, so 0 suits a template without tools.
 
@@ -41,6 +42,7 @@ class Rules(Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_pictures: int | None = None
     max_picture_side: int | None = None
     max_picture_bytes: int | None = None
+    takes_files: bool | None = None
     max_tools: int | None = None
     max_calls: int | None = None
 
@@ -75,6 +77,8 @@ class Demands(Struct, frozen=True, kw_only=True):
     max_pictures: int = _NO_LIMIT
     max_picture_side: int = _NO_LIMIT
     max_picture_bytes: int = _NO_LIMIT
+    pictures_from: int = 0  # the first message whose pictures are sent
+    takes_files: bool = True
     max_tools: int = _NO_LIMIT
     max_calls: int = _NO_LIMIT
     takes_reasoning_field: bool = True  # `reasoning_content`; other fields for it may still be taken
@@ -89,73 +93,72 @@ _TURNS: dict[str, Any] = {"alternating_roles": True, "one_system_message": True,
 STRICTEST = _TURNS | {"call_id_pattern": NINE_CHARACTERS}  # the shape that every chat template takes
 AS_GIVEN = Rules(**{name: getattr(Demands(), name) for name in STRICTEST})
 
-_UNKNOWN_FIELD = (
-    r"messages[^\n]{0,80}FIELD\W[^.]{0,60}(?:unsupported|not (?:permitted|allowed|supported))"
-    r"|(?:unknown|unrecognized|unexpected)[^\n]{0,80}FIELD\b"
-)
-# A figure in the refusal stands in for the value None.
+_LENGTH = "length"  # stands for the length of the log
+# In order. A figure in the refusal stands in for the value None.
 _LESSONS: list[tuple[str, dict[str, Any]]] = [
-    (
-        r"system (?:role|messages?|instruction)\W+(?:is |are )?not (?:supported|enabled|allowed)",
-        {"system_role": False},
-    ),
+    (r"system (?:role|messages?|instruction)\W+(?:is |are )?not (?:supp|enab|allow)", {"system_role": False}),
+    (r"role\W+ does not support \W*system", {"system_role": False}),
     (
         r"system message must be at the beginning|unexpected role \W*system|only (?:one|a single) system",
         _TURNS,
     ),
     (r"must alternate|unexpected role \W*user\W* after|expected last role|no user query found", _TURNS),
     (r"2 or more assistant messages|successive user or assistant|first message must (?:be|use)", _TURNS),
+    (r"(?:unknown|unsupported|invalid|unexpected message) role\W+developer", _TURNS),
+    (r"not support[^.]{0,40}prefill|prefill is incompatible|must end with a user", {"prefill": False}),
+    (r"tool.call.id[^.]{0,80}(?:length|9|too long)", {"call_id_pattern": NINE_CHARACTERS}),
+    (r"(?:call_id|\.id)\W+[^.]{0,20}(?:too long|match pattern)", {"call_id_pattern": NINE_CHARACTERS}),
+    (r"reasoning_content[^.]{0,60}(?:must be passed|is missing)", {"needs_reasoning_field": True}),
+    (r"missing \W*reasoning_content", {"needs_reasoning_field": True}),
     (
-        r"(?:not support|incompatible)[^.]{0,40}prefill|prefill is incompatible|must end with a user",
-        {"prefill": False},
+        r"reasoning_content\W[^.]{0,60}(?:unsupported|not (?:perm|allow|supp))",
+        {"takes_reasoning_field": False},
     ),
+    (r"(?:unknown|unrecognized|extra_forbidden).{0,120}reasoning_content", {"takes_reasoning_field": False}),
     (
-        r"tool.call.id[^.]{0,80}(?:length|9|too long)"
-        r"|(?:call_id|\.id)\W+[^.]{0,20}(?:too long|match pattern)",
-        {"call_id_pattern": NINE_CHARACTERS},
+        r"messages\W.{0,80}\breasoning(?:_details)?\W[^.]{0,60}(?:unsupported|not perm)",
+        {"takes_reasoning": False},
     ),
-    (
-        r"reasoning_content[^.]{0,60}(?:must be passed|is missing)|missing \W*reasoning_content",
-        {"needs_reasoning_field": True},
-    ),
-    (_UNKNOWN_FIELD.replace("FIELD", "reasoning_content"), {"takes_reasoning_field": False}),
-    (_UNKNOWN_FIELD.replace("FIELD", "reasoning(?:_details)?"), {"takes_reasoning": False}),
-    (
-        r"at most (?P<n>\d+) image|too many images[^.]{0,60}?(?:max\w*|up to)\D{0,12}(?P<m>\d+)",
-        {"max_pictures": None},
-    ),
+    (r"(?:at most|supports up to) (\d+) image|number of images\D{0,40}(\d+)", {"max_pictures": None}),
+    (r"too many images[^.]{0,60}?(?:max\w*|up to)\D{0,12}(\d+)", {"max_pictures": None}),
     (r"only (?:one|1|a single) image|single image", {"max_pictures": 1}),
-    (r"image[^.]{0,80}dimensions? exceed[^.]{0,80}?(?P<n>\d{3,5}) pixels", {"max_picture_side": None}),
-    (r"image exceeds \d+ MB maximum: \d+ bytes > (?P<n>\d+)", {"max_picture_bytes": None}),
+    (r"image[^.]{0,80}dimensions? exceed[^.]{0,80}?(\d{3,5}) pixels", {"max_picture_side": None}),
+    (r"image exceeds \d+ MB maximum: \d+ bytes > (\d+)", {"max_picture_bytes": None}),
+    (r"image inputs? (?:is|are) not supported|image_url is only supported by", {"max_pictures": 0}),
+    (r"(?:not|n't) support (?:images|image input|vision|multimodal)|not a multimodal", {"max_pictures": 0}),
+    (r"no endpoints found that support image|unknown variant \W*image_url", {"max_pictures": 0}),
+    # It does not say which picture, so those that came so far go, and later ones are tried.
+    (r"(?:not|unable to) (?:process|download|load|decode) (?:\w+ )?image", {"pictures_from": _LENGTH}),
     (
-        r"image[^.]{0,40}(?:not supported|only supported by)"
-        r"|(?:not|n't) support (?:\w+ ){0,2}(?:image|vision|multimodal)"
-        r"|not a multimodal|no endpoints found that support image|unknown variant \W*image_url",
-        {"max_pictures": 0},
+        r"image does not match|invalid.image|image (?:format \S+ is|urls are) not supp",
+        {"pictures_from": _LENGTH},
     ),
+    (r"unsupported content\[\]\.type|unknown variant \W*(?:file|input_audio)", {"takes_files": False}),
+    (r"(?:input_file|file input|audio input|pdf input)\W+(?:is|are) not supported", {"takes_files": False}),
+    (r"tool_calls\W+array too long\W+expected an array with maximum length (\d+)", {"max_calls": None}),
+    (r"jinja exception.{0,80}\b(?:roles?|turns?|messages?)\b", STRICTEST),
+    # Still, with the roles in turn: the template has no form for calls or results.
     (
-        r"tool_calls\W+[^.]{0,20}too long[^.]{0,3}\.? ?expected an array with maximum length (?P<n>\d+)",
-        {"max_calls": None},
+        r"must alternate|role\W+tool\b.{0,30}not supp|(?:unknown|unsupported|invalid) role\W+tool",
+        {"max_calls": 0},
     ),
-    (r"jinja|chat.template", STRICTEST),
-    # Still, with the roles in turn: the template has no role for results.
-    (r"must alternate|jinja|parser for this template|(?:unknown|unsupported|invalid) role", {"max_calls": 0}),
+    (r"jinja exception.{0,80}\broles?\b|parser for this template[\s\S]*built-in\) filter", {"max_calls": 0}),
 ]
 _VOID_REASONING = re.compile(
-    r"invalid \W*signature|invalid_encrypted_content|encrypted content[^.]{0,80}could not be"
+    r"invalid \W*signature\W* in \W*thinking|invalid_encrypted_content"
+    r"|encrypted content[^.]{0,80}could not be"
     r"|bound to a different conversation|(?:corrupted|invalid) thought.?signature"
-    r"|thought.?signature is not valid"
-    r"|item with id \W*rs_\w+\W* not found",
+    r"|thought.?signature is not valid|item with id \W*rs_\w+\W* not found",
     re.IGNORECASE,
 )
 
 
-def lesson_in(refusal: str, demands: Demands) -> dict[str, Any]:
+def lesson_in(refusal: str, demands: Demands, length: int) -> dict[str, Any]:
     """The first change of rules that this refusal calls for and that is not in force yet."""
     for pattern, changes in _LESSONS:
         if match := re.search(pattern, refusal, re.IGNORECASE):
-            figure = next(map(int, filter(None, match.groups())), 0)
-            taught = {name: figure if value is None else value for name, value in changes.items()}
+            figures = {None: next(map(int, filter(None, match.groups())), 0), _LENGTH: length}
+            taught = {name: figures.get(value, value) for name, value in changes.items()}
             if demands.but(taught) != demands:
                 return taught
     return {}

@@ -33,13 +33,13 @@ def media_tokens(media: Media, traits: Traits, count: Counter) -> int:
     if not media.data:
         return _UNSEEN
     if media.kind == "pdf":
-        return _pages(_decoded(media.data)) * _PDF_PAGE[traits.family]
+        return _pages(decoded(media.data)) * _PDF_PAGE[traits.family]
     if media.kind == "text":
-        return round(count(_decoded(media.data).decode(errors="replace")) * traits.ratio)
+        return round(count(decoded(media.data).decode(errors="replace")) * traits.ratio)
     return max(100, len(media.data) * 3 // 4 // _BYTES_PER_TOKEN[media.kind])
 
 
-def _decoded(data: str) -> bytes:
+def decoded(data: str) -> bytes:
     payload = data.partition(",")[2] if data.startswith("data:") else data
     try:
         return base64.b64decode(payload[: len(payload) // 4 * 4].translate(_URL_SAFE) + "==")
@@ -49,7 +49,7 @@ def _decoded(data: str) -> bytes:
 
 def dimensions(data: str, unseen: int = _UNSEEN_SIDE) -> tuple[int, int]:
     try:
-        width, height = map(int, imagesize.get(io.BytesIO(_decoded(data[:_HEADER]))))
+        width, height = map(int, imagesize.get(io.BytesIO(decoded(data[:_HEADER]))))
     except Exception:  # the provider is the judge of the file
         return unseen, unseen
     return (width, height) if min(width, height) > 0 else (unseen, unseen)

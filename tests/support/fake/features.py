@@ -12,7 +12,7 @@ NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
 
 def side_of(data):
     head = base64.b64decode(data[:64])
-    return max(struct.unpack(">II", head[16:24])) if head.startswith(b"\x89PNG") else 0
+    return max(struct.unpack(">II", head[16:24])) if head[1:4] == b"PNG" and head[23:] else 0
 
 
 def _anthropic(params, messages, need):
