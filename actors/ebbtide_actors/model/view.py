@@ -173,6 +173,9 @@ class Limit(Struct, frozen=True):
     maximum: int | None = None  # the window that the provider stated
     tokens: int | None = None  # a guess at the budget, where it stated none
     size: int | None = None
+    refused: tuple[int, int] | None = (
+        None  # the last such request: its checksum, and the compactions before it
+    )
 
 
 class Snapshot(Struct, frozen=True, kw_only=True):

@@ -85,6 +85,7 @@ class Limit(Struct):
     maximum: int | None
     tokens: int | None
     size: int | None
+    refused: tuple[int, int] | None = None
 
 
 class Usage(Struct, omit_defaults=True):

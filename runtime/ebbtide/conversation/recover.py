@@ -1,5 +1,6 @@
 """Learns from a refused request, so that the next one is smaller or is mended."""
 
+import zlib
 from typing import Any
 
 from msgspec import structs
@@ -25,7 +26,7 @@ async def recover(session: Session, request: Request, error: Any) -> bool:
         request._is_mended = await _mend(receipt, refusal_in(error))
         if request._is_mended:
             return True
-    return overflow is not None and await _shrink(receipt, overflow)
+    return overflow is not None and await _shrink(request, receipt, overflow)
 
 
 def _check(receipt: Receipt, snapshot: Snapshot) -> None:
@@ -33,10 +34,14 @@ def _check(receipt: Receipt, snapshot: Snapshot) -> None:
         raise Conflict("the conversation was deleted after this request was made")
 
 
-async def _shrink(receipt: Receipt, overflow: Overflow) -> bool:
+async def _shrink(request: Request, receipt: Receipt, overflow: Overflow) -> bool:
     session = receipt.session
     refused = Refused(session, await session.read(), receipt.sent, overflow)
     calibration, limit, curable = await session.supervisor.budget.ask(refused)
+    checksum = await session.in_thread(lambda: zlib.crc32(request.body))
+    if limit.refused and limit.refused[0] == checksum and limit.refused[1] < receipt.sent.compactions:
+        return False  # a compaction came between, and could take nothing away
+    limit = structs.replace(limit, refused=(checksum, receipt.sent.compactions))
 
     def decide(snapshot: Snapshot) -> Change:
         _check(receipt, snapshot)
