@@ -97,6 +97,7 @@ class Refused(Question[tuple[Calibration, Limit, bool]], frozen=True):
     snapshot: Snapshot
     sent: Sent
     overflow: Overflow
+    checksum: int  # of the request
 
 
 class CompressionResult(Struct, frozen=True):

@@ -41,8 +41,8 @@ class BudgetMonitor(Actor[Message]):
                 self._to_planner(
                     Measured(session, meter, sent, report, learned, output, cut, reply=message.reply)
                 )
-            case Refused(session, snapshot, sent, overflow):
-                message.reply.keep(rules.lesson_of(snapshot, session.setup, sent, overflow))
+            case Refused(session, snapshot, sent, overflow, checksum):
+                message.reply.keep(rules.lesson_of(snapshot, session.setup, sent, overflow, checksum))
             case Truncated():
                 self._to_compactor(message)
             case Forget(name):

@@ -196,18 +196,18 @@ def in_our_tokens(calibration: Calibration, setup: Setup, reported: int) -> int:
 
 
 def lesson_of(
-    snapshot: Snapshot, setup: Setup, sent: Sent, overflow: Overflow
+    snapshot: Snapshot, setup: Setup, sent: Sent, overflow: Overflow, checksum: int
 ) -> tuple[Calibration, Limit, bool]:
-    """What an overflow teaches, and whether the next request is then worth sending."""
+    """What an overflow of the request with this checksum teaches, and whether the next is worth sending."""
     calibration, limit = learn_from_overflow(snapshot, setup, sent, overflow)
-    taught = structs.replace(
-        snapshot, limit=limit, meter=structs.replace(snapshot.meter, calibration=calibration)
-    )
-    return (
-        calibration,
-        limit,
-        would_shrink(taught, setup, sent) and not is_output_to_blame(setup, sent, overflow),
-    )
+    meter, earlier = structs.replace(snapshot.meter, calibration=calibration), limit.refused
+    shrinks = _would_shrink(structs.replace(snapshot, limit=limit, meter=meter), setup, sent)
+    if not (shrinks or overflow.maximum):  # a guess that cures nothing would only shrink later requests
+        limit = _limit(snapshot, setup) or Limit(setup.model, setup.window)
+    # The same request again: nothing could be taken away, by this lesson or by a compaction since the last.
+    in_vain = earlier and earlier[0] == checksum and (not shrinks or earlier[1] < sent.compactions)
+    limit = structs.replace(limit, refused=(checksum, sent.compactions))
+    return calibration, limit, not (in_vain or is_output_to_blame(setup, sent, overflow))
 
 
 def learn_from_overflow(
@@ -239,7 +239,7 @@ def learn_from_overflow(
     return calibration, structs.replace(limit, tokens=min(tokens, limit.tokens or tokens))
 
 
-def would_shrink(snapshot: Snapshot, setup: Setup, sent: Sent) -> bool:
+def _would_shrink(snapshot: Snapshot, setup: Setup, sent: Sent) -> bool:
     """Whether the next request for this view asks for less than `sent` did."""
     if snapshot.compactions != sent.compactions or reserve(snapshot, setup) < sent.reserve:
         return True

@@ -173,7 +173,7 @@ class Conversation:
         return Stream(events, wire, lambda read: record(self._session, request, read))
 
     async def recover(self, request: Request, error: Any) -> bool:
-        """True if the next request will cure this refusal, by being smaller or by a mend.
+        """True if a retry is worth it: the next request is made smaller, or mended.
 
         Args:
             request: The request that was refused.

@@ -36,12 +36,9 @@ def _check(receipt: Receipt, snapshot: Snapshot) -> None:
 
 async def _shrink(request: Request, receipt: Receipt, overflow: Overflow) -> bool:
     session = receipt.session
-    refused = Refused(session, await session.read(), receipt.sent, overflow)
-    calibration, limit, curable = await session.supervisor.budget.ask(refused)
     checksum = await session.in_thread(lambda: zlib.crc32(request.body))
-    if limit.refused and limit.refused[0] == checksum and limit.refused[1] < receipt.sent.compactions:
-        return False  # a compaction came between, and could take nothing away
-    limit = structs.replace(limit, refused=(checksum, receipt.sent.compactions))
+    refused = Refused(session, await session.read(), receipt.sent, overflow, checksum)
+    calibration, limit, curable = await session.supervisor.budget.ask(refused)
 
     def decide(snapshot: Snapshot) -> Change:
         _check(receipt, snapshot)
@@ -49,8 +46,7 @@ async def _shrink(request: Request, receipt: Receipt, overflow: Overflow) -> boo
             edits=[Metered(structs.replace(snapshot.meter, calibration=calibration)), Limited(limit)]
         )
 
-    if curable or overflow.maximum:  # a guess that cures nothing would only shrink later requests
-        await session.write(decide)
+    await session.write(decide)
     return curable
 
 

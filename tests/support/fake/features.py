@@ -11,8 +11,8 @@ NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
 
 
 def side_of(data):
-    head = base64.b64decode(data[:64])
-    return max(struct.unpack(">II", head[16:24])) if head[1:4] == b"PNG" and head[23:] else 0
+    head = base64.b64decode(data[:32]) if re.match(r"iVBOR[\w+/]{27}", data) else b""
+    return max(struct.unpack(">II", head[16:24])) if head else 0
 
 
 def _anthropic(params, messages, need):
