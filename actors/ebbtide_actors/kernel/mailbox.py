@@ -26,22 +26,25 @@ _BURST = 8  # messages handled before other tasks get a turn
 class Promise(Generic[T]):
     """The reply to one message. Abandoning it does not undo what was asked."""
 
-    __slots__ = ("_error", "_settled", "_value")
+    __slots__ = ("_error", "_is_settled", "_value", "_wake")
     _value: T
 
     def __init__(self) -> None:
-        self._settled = anyio.Event()
+        self._is_settled = False
+        self._wake: anyio.Event | None = None
         self._error: BaseException | None = None
 
     def keep(self, value: T) -> None:
-        if not self._settled.is_set():
-            self._value = value
-            self._settled.set()
+        if not self._is_settled:
+            self._value, self._is_settled = value, True
+            if self._wake:
+                self._wake.set()
 
     def fail(self, error: BaseException) -> None:
-        if not self._settled.is_set():
-            self._error = error
-            self._settled.set()
+        if not self._is_settled:
+            self._error, self._is_settled = error, True
+            if self._wake:
+                self._wake.set()
 
     def settle(self, outcome: T | Exception) -> None:
         if isinstance(outcome, Exception):
@@ -49,8 +52,11 @@ class Promise(Generic[T]):
         else:
             self.keep(outcome)
 
-    async def result(self) -> T:
-        await self._settled.wait()
+    async def result(self, event: type[anyio.Event] = anyio.Event) -> T:
+        """For one waiter."""
+        if not self._is_settled:
+            self._wake = event()
+            await self._wake.wait()
         if self._error:
             raise self._error
         return self._value
@@ -73,6 +79,7 @@ class Actor(ABC, Generic[M]):
         self._send, self._receive = anyio.create_memory_object_stream[M](math.inf)
         self._queued = 0
         self._wake: anyio.Event | None = None
+        self._event = anyio.Event
         self._closed = False
 
     @abstractmethod
@@ -93,16 +100,16 @@ class Actor(ABC, Generic[M]):
 
     async def ask(self, question: Question[T]) -> T:
         self.tell(cast(M, question))
-        return await question.reply.result()
+        return await question.reply.result(self._event)
 
     async def run(self) -> None:
-        event = type(anyio.Event())  # this backend's own, so that it is not looked up for every message
+        self._event = type(anyio.Event())  # this backend's own, so that it is not looked up for every message
         try:
             while True:
                 if self._queued:
                     await anyio.lowlevel.checkpoint()
                 else:  # not `receive`, which would spend a turn of the loop before it starts to wait
-                    self._wake = event()
+                    self._wake = self._event()
                     await self._wake.wait()
                     self._wake = None
                 for _ in range(min(_BURST, self._queued)):
