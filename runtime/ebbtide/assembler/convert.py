@@ -8,7 +8,7 @@ from itertools import groupby
 
 from msgspec import Struct
 
-from ebbtide_actors.model.message import OWN_TEXT, Call, Entry, Json, Media
+from ebbtide_actors.model.message import OWN_TEXT, Call, Entry, Json, Media, Result
 from ebbtide_actors.transcript.edits import answers
 
 from ..formats import FORMATS
@@ -83,6 +83,15 @@ def _note(media: Media, reason: str) -> str:
     return f"[An attachment ({media.mime or media.kind}) is not shown: {reason}.]"
 
 
+def _close_call(made: list[tuple[Call, Call]], result: Result) -> Call:
+    """Takes the first open call that `result` answers out of `made`, and gives it as it is written."""
+    for position, (call, written) in enumerate(made):
+        if answers(result, call):
+            del made[position]
+            return written
+    return Call(result.call_id or "unknown", result.name or "unknown", "{}")
+
+
 def history_in(format: Format, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Json]]:
     """The log in one format, each message with the first entry that it came from."""
     converter, server = Converter(format), Server(Traits(provider=UNKNOWN), Demands())
@@ -103,13 +112,7 @@ def history_in(format: Format, entries: Sequence[Entry]) -> Iterator[tuple[Entry
         answered, parts = list[Answered](), list[Json]()
         for entry in group:
             for slot, result in enumerate(entry.message.results):
-                found = [pair for pair in made if answers(result, pair[0])]
-                call = (
-                    found[0][1]
-                    if found
-                    else Call(result.call_id or "unknown", result.name or "unknown", "{}")
-                )
-                made = [pair for pair in made if not found or pair is not found[0]]
+                call = _close_call(made, result)
                 if not is_own:
                     block, after = converter.result(entry, slot, call)
                     answered.append(Answered(len(answered), call, call.id, block, None))

@@ -19,7 +19,7 @@ from ..formats import find_format
 from ..formats.base import Format, Server, drop_markers
 from ..formats.fields import as_json, objects
 from ..formats.normalize import Malformed, measured, plain
-from ..providers.catalog import UNKNOWN, address_of, find_provider, traits_of
+from ..providers.catalog import UNKNOWN, find_provider, server_address, traits_of
 from ..providers.prices import find_listing, find_window
 from ..providers.rules import Rules, stated
 from ..recall.tools import RECALL_NAMES, recall_tools
@@ -63,7 +63,7 @@ def checked(given: Settings) -> Settings:
         raise ValueError("rules must be an ebbtide.Rules")
     provider = given.provider and find_provider(given.provider, given.model, format.marks_blocks).name
     if given.provider and provider == UNKNOWN.name:  # its address, less anything that may be a credential
-        provider = address_of(given.provider)
+        provider = server_address(given.provider)
     return structs.replace(
         given, provider=provider, options=options, system=system, tools=tools, resources=resources
     )

@@ -186,7 +186,7 @@ def is_self_hosted(model: str) -> bool:
     return bool(_SELF_HOSTED.search(model.lower())) and "anthropic." not in model
 
 
-def address_of(provider: str) -> str:
+def server_address(provider: str) -> str:
     """The host and the port of a base URL."""
     name = provider.lower()
     return urlsplit(name if "//" in name else f"//{name}").netloc.rpartition("@")[2]
@@ -197,7 +197,7 @@ def find_provider(provider: str | None, model: str, takes_markers: bool) -> Prov
     if provider is None:
         known_ones = () if is_self_hosted(model) else PROVIDERS
         return next((known for known in known_ones if re.match(known.models, model.lower())), UNKNOWN)
-    name, host = provider.lower(), address_of(provider).partition(":")[0]
+    name, host = provider.lower(), server_address(provider).partition(":")[0]
     is_claude = takes_markers and ("claude" in model or "anthropic" in name)
     if is_claude and re.search(_CLAUDE_ON_A_CLOUD, name):  # the same API, sold by a cloud
         name, host = "anthropic", ""
