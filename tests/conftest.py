@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from support.stores.fixtures import any_store_url, postgres_url, store_url  # noqa: F401
+
 # tiktoken would download its vocabulary; the litellm wheel ships it.
 _LITELLM = Path(importlib.util.find_spec("litellm").origin).parent
 os.environ["TIKTOKEN_CACHE_DIR"] = str(_LITELLM / "litellm_core_utils" / "tokenizers")

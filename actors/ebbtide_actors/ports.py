@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from .model.errors import StoreError
 from .model.message import Json
+from .model.metadata import Metadata, Update
 from .model.setup import Setup
 
 T = TypeVar("T")
@@ -21,6 +22,10 @@ class Session(Protocol):
 
     @property
     def setup(self) -> Setup: ...
+
+    @property
+    def metadata(self) -> Update:
+        """What the handle was opened with, and so what a conversation that it creates starts with."""
 
 
 def hash_settings(settings: bytes) -> bytes:
@@ -57,12 +62,15 @@ class Commit(Struct, frozen=True, kw_only=True):
     earlier_trail: bytes = b""
     trail: bytes = b""
     rows: Sequence[Row] = ()
+    replaced: Sequence[Row] = ()  # in order; they take the place of stored ones
     edits: bytes | None = None
     base: Base | None = None
     truncate: int | None = None
     append_key: str | None = None
     settings: bytes | None = None
+    metadata: Metadata | None = None
     fence: Lease | None = None
+    is_activity: bool = True
 
 
 # A range gives the indices that an earlier write with the same append key got.
@@ -76,6 +84,7 @@ class Head(Struct, frozen=True):
     base_revision: int
     settings_hash: bytes
     trail: bytes = b""  # see `transcript.trail`
+    metadata: Metadata = {}
 
 
 class Reading(Protocol):
@@ -98,13 +107,20 @@ class Store(Protocol):
 
     def read(self, look: Callable[[Reading], T]) -> T: ...
 
-    def create(self, name: str, format: str, settings: bytes) -> None:
+    def create(self, name: str, format: str, settings: bytes, metadata: Metadata) -> None:
         """Does nothing if the conversation exists."""
 
     def commit(self, commits: Sequence[Commit]) -> list[Outcome]: ...
 
     def fork(
-        self, source_key: int, revision: int, new_name: str, length: int, base: bytes, settings: bytes
+        self,
+        source_key: int,
+        revision: int,
+        new_name: str,
+        length: int,
+        base: bytes,
+        settings: bytes,
+        metadata: Metadata,
     ) -> None: ...
 
     def delete(self, name: str) -> None: ...

@@ -13,11 +13,12 @@ DEFAULT = (
     "interfaces",
     "upkeep",
     "rounds",
+    "catalogue",
     "imports",
     "adapters",
 )
 ON_CORPUS = ("bill", "memory", "retention", "forecast", "search", "exchanges", "moves")
-ON_POSTGRES = ("step", "throughput")
+ON_POSTGRES = ("step", "throughput", "catalogue")
 OPTIONAL = ("soak", *ON_CORPUS)
 
 

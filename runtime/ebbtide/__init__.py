@@ -28,6 +28,7 @@ from ebbtide_actors.model.setup import SummaryJob
 from ebbtide_actors.model.usage import CachePlan, Usage
 
 from .conversation.handle import Conversation
+from .conversation.pages import Entry
 from .conversation.reply import Reply, ToolCall
 from .conversation.request import Request
 from .conversation.status import Status
@@ -37,6 +38,7 @@ from .recall.search import Hit
 from .recall.tools import recall_tools
 from .runtime import Runtime
 from .standalone import ContextManager, ContextState, ProgressiveCompressor
+from .stores.catalogue import Listing
 
 __all__ = [
     "BudgetLevelChanged",
@@ -50,6 +52,7 @@ __all__ = [
     "ContextManager",
     "ContextState",
     "Conversation",
+    "Entry",
     "Error",
     "Event",
     "Evidence",
@@ -57,6 +60,7 @@ __all__ = [
     "InvalidMessage",
     "Lagged",
     "LimitExceeded",
+    "Listing",
     "OutputOffloaded",
     "Policy",
     "ProgressiveCompressor",

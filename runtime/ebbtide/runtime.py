@@ -1,5 +1,6 @@
 """The runtime: owns the store, the threads and every task."""
 
+import math
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -12,21 +13,23 @@ import msgspec
 
 from ebbtide_actors.kernel.memory import Memory
 from ebbtide_actors.kernel.threads import Workers
-from ebbtide_actors.model.errors import Error, StoreError
+from ebbtide_actors.model.errors import Error, InvalidMessage, StoreError
 from ebbtide_actors.model.events import Event
+from ebbtide_actors.model.metadata import merged, shown
 from ebbtide_actors.model.policy import Policy
 from ebbtide_actors.model.setup import Summarizer
-from ebbtide_actors.ports import Reading
+from ebbtide_actors.ports import Head, Reading
 from ebbtide_actors.telemetry.subscription import Subscription
 from ebbtide_actors.transcript.commands import Delete, Open
 
 from .conversation.handle import Conversation
 from .conversation.session import Sessions
 from .conversation.stored_settings import Settings, decode_settings
-from .formats.normalize import checked_id
+from .formats.normalize import checked_id, checked_metadata
 from .providers.rules import Rules
 from .recall.log_reader import searchable_text
 from .stores import open_store
+from .stores.catalogue import Listing, Query
 from .supervisor import Supervisor
 from .tokens.text import Tokenizer, load_tokenizer
 
@@ -44,11 +47,12 @@ class Runtime:
         memory: About how many bytes stay loaded.
         max_summaries: How many summariser calls may run at once.
         read_only: Never creates or writes the store.
+        retention: Conversations that nobody has written to for this many seconds are deleted.
 
     Raises:
         StoreError: On entering, if the store cannot be opened; from any call, if it fails.
         Error: From any call, if the runtime is not running, or belongs to another event loop or process.
-        ValueError: `tokenizer` or `max_summaries` is not valid.
+        ValueError: `tokenizer`, `max_summaries` or `retention` is not valid.
 
     Leaving the block, by cancellation too, finishes accepted writes, cancels summaries and joins the threads.
     """
@@ -63,12 +67,15 @@ class Runtime:
         memory: int = 256 * 1024 * 1024,
         max_summaries: int = 4,
         read_only: bool = False,
+        retention: float | None = None,
     ) -> None:
         if max_summaries < 1:
             raise ValueError("max_summaries must be at least 1")
+        if retention is not None and (read_only or not _is_seconds(retention) or not retention):
+            raise ValueError("retention must be a positive number of seconds, on a runtime that may write")
         self._open_store = partial(open_store, store, searchable_text, read_only=read_only, clock=clock)
         self._tokenizer, self._summarizer, self._clock = tokenizer, summarizer, clock
-        self._memory, self._max_summaries = memory, max_summaries
+        self._memory, self._max_summaries, self._retention = memory, max_summaries, retention
         self._running: Sessions | None = None
         self._exit = AsyncExitStack()
 
@@ -89,7 +96,7 @@ class Runtime:
             # Noted by the thread itself, so that it is closed even if this call is cancelled meanwhile.
             store = await workers.bulk.run(lambda: opened.enter_context(closing(self._open_store())))
             memory = Memory(self._memory)
-            supervisor = Supervisor(store, workers, self._clock, memory, self._max_summaries)
+            supervisor = Supervisor(store, workers, self._clock, memory, self._max_summaries, self._retention)
             supervisor.start(await stack.enter_async_context(anyio.create_task_group()))
             stack.push_async_callback(supervisor.stop)
             self._running, self._exit = Sessions(supervisor, memory, tokenizer), stack.pop_all()
@@ -117,6 +124,7 @@ class Runtime:
         summarizer: Summarizer | None = None,
         recall: bool | None = None,
         rules: Rules | None = None,
+        metadata: Mapping[str, str | None] | None = None,
     ) -> Conversation:
         """Opens or creates a conversation, and stores these settings. Cheap enough for every HTTP request.
 
@@ -134,10 +142,13 @@ class Runtime:
             summarizer: Overrides the runtime's.
             recall: Whether the model gets the recall tools. By default it does if it has any tools.
             rules: What the server demands, where ebbtide does not know it.
+            metadata: Strings, merged into those that are stored; None removes a key. No model sees them.
 
         Raises:
             ValueError: A setting is not valid, or the window is unknown.
             WindowTooSmall: The output limit leaves no room for input.
+            InvalidMessage: `metadata` holds something other than strings.
+            LimitExceeded: `metadata` is too large.
 
         If cancelled, the conversation may have been created.
         """
@@ -155,7 +166,10 @@ class Runtime:
             rules=rules,
         )
         session = await self._sessions.open(
-            checked_id(id, "id"), settings, summarizer=summarizer or self._summarizer
+            checked_id(id, "id"),
+            settings,
+            checked_metadata(metadata),
+            summarizer=summarizer or self._summarizer,
         )
         await session.supervisor.command(Open(session))
         return Conversation(session)
@@ -170,19 +184,62 @@ class Runtime:
         """
         checked_id(id, "id")
 
-        def look(reading: Reading) -> bytes | None:
+        def look(reading: Reading) -> tuple[Head, bytes] | None:
             head = reading.head(id)
-            return reading.document(head.key, "settings") or b"" if head else None
+            return (head, reading.document(head.key, "settings") or b"") if head else None
 
         supervisor = self._sessions.supervisor
-        stored = await supervisor.workers.readers.run(supervisor.store.read, look)
-        if stored is None:
+        if not (found := await supervisor.workers.readers.run(supervisor.store.read, look)):
             return None
         try:
-            settings = decode_settings(stored)
+            settings = decode_settings(found[1])
         except msgspec.DecodeError:
             raise StoreError("the stored settings are damaged") from None
-        return Conversation(await self._sessions.open(id, settings, summarizer=self._summarizer))
+        return Conversation(
+            await self._sessions.open(id, settings, found[0].metadata, summarizer=self._summarizer)
+        )
+
+    async def find(
+        self,
+        prefix: str | None = None,
+        metadata: Mapping[str, str] | None = None,
+        idle_for: float | None = None,
+        limit: int = 100,
+        after: Listing | None = None,
+    ) -> list[Listing]:
+        """The conversations that pass every filter, latest activity first. It loads none of them.
+
+        Args:
+            prefix: How their ids start, as plain text.
+            metadata: Keys and values that theirs must all hold.
+            idle_for: The seconds for which nobody has written to them, at least.
+            limit: The size of the page.
+            after: The last item of the previous page.
+
+        Raises:
+            ValueError: An argument is not valid.
+        """
+        wanted = checked_metadata(metadata)
+        if None in wanted.values():  # dropping the filter would list everybody's conversations
+            raise InvalidMessage("metadata: a value to find must be a string, not None")
+        if not isinstance(prefix, str | None):
+            raise InvalidMessage("prefix: must be a string")
+        if type(limit) is not int or not 0 <= limit < 1 << 31:
+            raise InvalidMessage("limit: must be a whole number, 0 or more")
+        if idle_for is not None and not _is_seconds(idle_for):
+            raise InvalidMessage("idle_for: must be a number of seconds, 0 or more")
+        if not isinstance(after, Listing | None):
+            raise InvalidMessage("after: must be the last item of the previous page")
+        query = Query(
+            prefix=prefix or "",
+            metadata=merged({}, wanted),
+            idle_since=None if idle_for is None else self._clock() - idle_for,
+            after=(after.updated_at, after.id) if after else None,
+            limit=limit,
+        )
+        supervisor = self._sessions.supervisor
+        found = await supervisor.workers.readers.run(supervisor.store.listings, query)
+        return [msgspec.structs.replace(listing, metadata=shown(listing.metadata)) for listing in found]
 
     async def conversations(self) -> list[str]:
         """The id of every stored conversation, sorted. It only reads."""
@@ -218,3 +275,7 @@ class Runtime:
             Subscription(event_types, conversation)
         ) as events:
             yield events
+
+
+def _is_seconds(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf

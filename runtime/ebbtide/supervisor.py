@@ -24,10 +24,11 @@ from ebbtide_actors.model.errors import Error
 from ebbtide_actors.model.message import Json
 from ebbtide_actors.telemetry.actor import Telemetry
 from ebbtide_actors.transcript.actor import Transcript
-from ebbtide_actors.transcript.commands import Command, Drain, Written
+from ebbtide_actors.transcript.commands import Command, Drain, Evict, Written
 
 from .assembler.render import Rendering
 from .stores import SqlStore
+from .stores.expiry import Sweeper
 
 _CALLS_IN_FLIGHT = 4096
 _FLUSH_SECONDS = 30
@@ -41,6 +42,7 @@ class Supervisor:
         clock: Callable[[], float],
         memory: Memory,
         max_summaries: int,
+        retention: float | None,
     ) -> None:
         self.store, self.workers, self.clock, self.leases = store, workers, clock, Leases(store, workers)
         self.telemetry = Telemetry()
@@ -53,6 +55,9 @@ class Supervisor:
         )
         folder = Folder(self.transcript, workers, clock, store)
         self.compactor: Compactor = Compactor(folder, narrator, publish)
+        self._sweeper = Sweeper(
+            store, workers.sweeper, clock, retention, lambda name: self.transcript.tell(Evict(name))
+        )
         # What the callers' side keeps for each conversation. No actor reads it.
         self.renderings = Shelf[str, Rendering](memory)
         self.mirrors = Shelf[str, tuple[object, list[Json], int]](memory)
@@ -78,6 +83,8 @@ class Supervisor:
         with self._scope:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self.leases.keep_alive)
+                if not self.store.read_only:
+                    tasks.start_soon(self._sweeper.run)
                 for actor in actors:
                     actor.tasks = tasks
                     tasks.start_soon(actor.run, name=f"ebbtide {type(actor).__name__}")

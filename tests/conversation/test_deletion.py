@@ -7,9 +7,7 @@ import pytest
 import ebbtide
 from support import Agent
 from support.fake import Turn, user
-from support.stores.fixtures import store_url  # noqa: F401
 
-# ruff: noqa: F811
 pytestmark = pytest.mark.anyio
 
 

@@ -19,9 +19,7 @@ import pytest
 import ebbtide
 from support import HANG, Agent, as_bytes, cancelled_after, prose, shown, strings
 from support.fake import FORMATS, FakeProvider, Turn, tool, user, without_markers
-from support.stores.fixtures import store_url  # noqa: F401
 
-# ruff: noqa: F811
 pytestmark = pytest.mark.anyio
 
 SEEDS = range(*map(int, os.environ.get("EBBTIDE_SEEDS", "0:1").split(":")))

@@ -8,9 +8,7 @@ import pytest
 import ebbtide
 from support import HANG, Agent, as_bytes, prose, shown
 from support.fake import FORMATS, FakeProvider, Turn, tool, user
-from support.stores.fixtures import store_url  # noqa: F401
 
-# ruff: noqa: F811
 pytestmark = pytest.mark.anyio
 A, C, R, G = FORMATS
 LOOSE = {A: "claude-sonnet-4-5", R: "gpt-5", G: "gemini-2.5-pro"}

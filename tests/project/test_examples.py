@@ -171,6 +171,51 @@ async def test_bad_requests_are_refused(http):
     assert (await http.post(f"/chats/{'x' * 5_000}/messages", json={"text": "Hi"})).status_code == 422
 
 
+@pytest.mark.anyio
+async def test_a_user_lists_pages_and_deletes_only_their_own_chats(http):
+    ann, bob = {"x-user": "u1"}, {"x-user": "u2"}
+    for number in range(3):
+        await say(http, f"c{number}", f"Topic {number}", headers=ann)
+    await say(http, "c0", "More", headers=ann)
+    await say(http, "c0", "Not the same chat", headers=bob)
+    first = (await http.get("/chats", params={"limit": 2}, headers=ann)).json()
+    second = (await http.get("/chats", params={"limit": 2, "after": first["next"]}, headers=ann)).json()
+    listed = [(chat["id"], chat["title"], chat["messages"]) for chat in first["chats"] + second["chats"]]
+    assert listed == [("c0", "Topic 0", 4), ("c2", "Topic 2", 2), ("c1", "Topic 1", 2)] and not second["next"]
+    page = await http.get("/chats/c0/messages", params={"start": 2, "stop": 3}, headers=ann)
+    assert page.json() == [{"role": "user", "content": "More"}]
+    assert (await http.get("/chats", params={"after": "nonsense"}, headers=ann)).status_code == 422
+    assert (await http.delete("/chats", headers=ann)).status_code == 204
+    assert (await http.get("/chats", headers=ann)).json()["chats"] == []
+    assert len((await http.get("/chats/c0/messages", headers=bob)).json()) == 2
+
+
+BLOCKING = """
+import multiprocessing, threading
+from concurrent.futures import ThreadPoolExecutor
+from blocking import app
+
+def post(text):
+    return app.test_client().post("/chats/shared", data={"text": text}).json["text"]
+
+worker = multiprocessing.get_context("fork").Process(target=post, args=["From a forked worker"])
+worker.start()
+worker.join()
+with ThreadPoolExecutor(8) as threads:
+    list(threads.map(post, map(str, range(8))))
+print(worker.exitcode, sum(thread.name == "ebbtide-write" for thread in threading.enumerate()), post("Last"))
+"""
+
+
+def test_the_blocking_recipe_serves_threads_and_forked_workers_with_one_runtime_each(tmp_path):
+    env = ENVIRONMENT | {"PYTHONPATH": str(EXAMPLES)}
+    command = [sys.executable, "-c", BLOCKING]
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=PATIENCE)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.startswith("0 1 ") and "sent 19 messages" in done.stdout
+    assert not (tmp_path / "chats.db-wal").exists()  # it was closed at exit
+
+
 def test_the_manual_shows_the_compaction_that_its_example_prints(tmp_path):
     printed = subprocess.check_output([sys.executable, EXAMPLES / "compaction.py"], cwd=tmp_path, text=True)
     assert (

@@ -144,7 +144,7 @@ async def test_a_mend_that_would_change_nothing_is_not_worth_a_retry(runtime):
     ],
 )
 def test_well_known_overflows(words, maximum):
-    assert find_overflow({"error": {"message": words}}, 100).maximum == maximum
+    assert find_overflow(words, 100).maximum == maximum
 
 
 @pytest.mark.parametrize("cuts", [True, False])

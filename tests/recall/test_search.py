@@ -3,14 +3,13 @@
 import pytest
 
 from support.stores.direct import Log, opened
-from support.stores.fixtures import any_store_url  # noqa: F401
 
 FILLER = "Nothing of note happens in this sentence. " * 40
 GAP = ["unrelated"] * 4
 
 
 @pytest.fixture
-def store(any_store_url):  # noqa: F811
+def store(any_store_url):
     with opened(any_store_url) as store:
         yield store
 

@@ -11,14 +11,13 @@ from ebbtide.stores import bodies
 from ebbtide_actors.model.errors import Conflict, Locked, StoreError
 from ebbtide_actors.ports import Base, Head, Lease, hash_settings
 from support.stores.direct import Log, opened
-from support.stores.fixtures import any_store_url  # noqa: F401
 
 ODD = "a\0b\u2028\r\n\t'\"\\%?你好😀"
 LONG = "long text " * 2_000
 
 
 @pytest.fixture
-def store(any_store_url):  # noqa: F811
+def store(any_store_url):
     with opened(any_store_url) as store:
         yield store
 
@@ -189,7 +188,7 @@ def test_delete_leaves_no_row_and_its_key_is_never_used_again(store):
     assert Log(store).key != log.key
 
 
-def test_only_the_stored_revision_is_ever_current(store, any_store_url):  # noqa: F811
+def test_only_the_stored_revision_is_ever_current(store, any_store_url):
     log = Log(store, "a", "hello")
     assert [store.is_current(log.key, n) for n in (0, 1, 2)] == [
         False,
@@ -220,7 +219,7 @@ def test_rival_indexers_index_each_message_once(store):
     assert store.matches(log.key, ["common", "word700"]).holders == [list(range(1_500)), [700]]
 
 
-def test_closing_ends_every_thread_and_later_calls_fail(any_store_url):  # noqa: F811
+def test_closing_ends_every_thread_and_later_calls_fail(any_store_url):
     before = set(threading.enumerate())
     with opened(any_store_url) as store:
         commit = Log(store).commit("hello")

@@ -4,9 +4,8 @@ import pytest
 
 from support.stores import cluster
 from support.stores.crashes import audit, kill_writers, restart_database
-from support.stores.fixtures import no_postgres, postgres_url, store_url  # noqa: F401
+from support.stores.fixtures import no_postgres
 
-# ruff: noqa: F811
 pytestmark = pytest.mark.anyio
 
 

@@ -16,9 +16,6 @@ import pytest
 from ebbtide.stores import open_store, sqlite_words
 from ebbtide_actors.model.errors import StoreError
 from support.stores.direct import Log, connect, opened, text_of
-from support.stores.fixtures import postgres_url, store_url  # noqa: F401
-
-# ruff: noqa: F811
 
 
 @pytest.fixture

@@ -20,7 +20,6 @@ from support import Agent, Summariser, prose, section, shown
 from support.fake import FORMATS, FakeProvider, messages_of, user
 from support.stores import version_1_stores
 from support.stores.direct import connect
-from support.stores.fixtures import store_url  # noqa: F401
 from support.stores.version_1_stores import NOW, SECRET, WINDOW, WITH_CREDENTIALS, observe
 
 pytestmark = pytest.mark.anyio
@@ -55,7 +54,7 @@ def anyio_backend():
 
 
 @pytest.fixture
-def old_store(store_url):  # noqa: F811
+def old_store(store_url):
     version_1_stores.restore(store_url)
     return store_url
 

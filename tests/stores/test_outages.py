@@ -14,10 +14,9 @@ from support import HANG, prose, shown
 from support.fake import user
 from support.stores import cluster
 from support.stores.direct import connect
-from support.stores.fixtures import no_postgres, postgres_url, store_url  # noqa: F401
+from support.stores.fixtures import no_postgres
 from support.stores.worker import FORMAT, SETTINGS, response
 
-# ruff: noqa: F811
 pytestmark = pytest.mark.anyio
 
 HEADS = "ebbtide_heads"

@@ -14,10 +14,8 @@ from ebbtide.stores import sqlite
 from support.fake import FakeProvider, Turn, assistant, results, user
 from support.stores import version_1
 from support.stores.direct import connect
-from support.stores.fixtures import any_store_url, store_url  # noqa: F401
 from support.stores.worker import FORMAT, PADDING, SETTINGS, WINDOW
 
-# ruff: noqa: F811
 pytestmark = pytest.mark.anyio
 
 

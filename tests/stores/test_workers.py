@@ -10,10 +10,8 @@ import ebbtide
 from ebbtide_actors.ports import Lease
 from support.fake import FakeProvider, Turn, user
 from support.stores.direct import opened
-from support.stores.fixtures import store_url  # noqa: F401
 from support.stores.worker import FORMAT, PADDING, SETTINGS, WINDOW, Process, read_report
 
-# ruff: noqa: F811
 pytestmark = pytest.mark.anyio
 
 

@@ -16,7 +16,7 @@ from ..ports import Session, Store
 from ..transcript.actor import Transcript
 from ..transcript.changes import Change, offloaded
 from ..transcript.commands import Read, Write
-from .checkpoint.upgrade import with_current_digest
+from .checkpoint.rebuild import with_current_digest
 from .planning import plan
 from .planning.plan import Proposal
 from .schedule import LEAST_SAVING

@@ -14,6 +14,7 @@ from .mailbox import Promise
 from .threads import Workers
 
 SECONDS = 10.0
+TURN = "turn"  # the purpose of the lease behind `Conversation.turn`
 
 
 class _Queue:

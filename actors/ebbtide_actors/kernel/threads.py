@@ -159,6 +159,7 @@ class Workers:
         self.searchers = Threads("search", 2)
         self.leases = Threads("lease", 1)  # one, so that a release cannot overtake its acquisition
         self.renewals = Threads("renew", 1)
+        self.sweeper = Threads("sweep", 1)
 
     async def aclose(self, last: Callable[[], None]) -> None:
         """Finishes the jobs already started, then `last`, and joins the threads even if it is cancelled."""

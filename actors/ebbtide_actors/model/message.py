@@ -109,6 +109,8 @@ class Stamp(Struct, frozen=True, gc=False):
     paused: bool = False  # the model expects it sent back with nothing after it
     previews: dict[int, Shown] | None = None
     origin: Origin | None = None  # where the caller said who wrote it
+    metadata: dict[str, str] | None = None
+    redacted: bool = False
     format: str = ""
     maker: str | None = None  # of its reasoning, which no other maker can read
     void: tuple[int, ...] = ()  # the positions of calls that must not run
@@ -145,7 +147,10 @@ class Entry:
 
     def text_by_handle(self, handle: str) -> str | None:
         slots = (*range(len(self.message.results)), OWN_TEXT)
-        return next((self.message.slot_text(slot) for slot in slots if self.handle(slot) == handle), None)
+        named = [slot for slot in slots if self.handle(slot) == handle]
+        # An application may hold a handle from before a redaction. Its checksum must not be kept.
+        named = named or (list(slots) if self.stamp.redacted and len(slots) <= 2 else [])
+        return self.message.slot_text(named[0]) if named else None
 
 
 def index_in_handle(handle: str) -> int | None:

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from msgspec import Struct, structs
 
 from .message import Call, Entry, Json, Result, Shown
+from .metadata import Metadata
 from .origin import voices
 from .usage import Meter
 
@@ -183,6 +184,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     format: str = ""  # that it was created in, and so of every message that names no other
     revision: int = 0  # counts writes
     trail: bytes = b""  # their marks; see `transcript.trail`
+    metadata: Metadata = {}
     length: int = 0  # of the log
     epoch: int = 0  # counts rewinds
     generation: int = 0  # counts edits of the view other than growth

@@ -23,8 +23,8 @@ from ..model.setup import Wire
 from ..model.view import Snapshot
 from ..ports import Session, Store
 from . import records, rewind
-from .changes import Change
-from .commands import Command, Delete, Drain, Evict, Fork, Open, Read, Write, Written
+from .changes import Change, opened
+from .commands import Command, Delete, Drain, Evict, Fork, Open, Read, Wait, Write, Written
 from .records import Loaded
 from .writer import Result, Writer
 
@@ -140,7 +140,8 @@ class Transcript(Actor[Command | Evict | Drain | _Resumed]):
         bulk, loaded = self._workers.bulk, slot.loaded
         if isinstance(command, Delete):
             return bulk.start(partial(self._store.delete, slot.name), lambda e: self.tell(_Done(slot, e)))
-        setup = command.session.setup
+        if isinstance(command, Wait):
+            return self._finish(slot, Written(Snapshot()))
         if loaded is None:
             return self._refresh(slot)
         match command:
@@ -148,16 +149,18 @@ class Transcript(Actor[Command | Evict | Drain | _Resumed]):
                 self._decided(slot, attempt(partial(command.decide, loaded.snapshot)))
             case Write():
                 bulk.start(partial(command.decide, loaded.snapshot), lambda c: self.tell(_Decided(slot, c)))
-            case Read() | Open() if (
-                isinstance(command, Read) or loaded.head.settings_hash == setup.settings_hash
-            ):
+            case Read():
                 self._decided(slot, None)
-            case _ if not slot.verified:
-                self._refresh(slot)
             case Open():
-                self._decided(slot, Change(settings=setup.settings))
-            case Fork(_, new_name, length):
-                job = partial(rewind.fork, self._store, loaded.snapshot, setup, new_name, length)
+                change = attempt(partial(opened, loaded.head, command.session))
+                if change is None or slot.verified:
+                    self._decided(slot, change)
+                else:
+                    self._refresh(slot)
+            case Fork() if not slot.verified:
+                self._refresh(slot)
+            case Fork():
+                job = partial(rewind.fork, self._store, loaded.snapshot, command)
                 bulk.start(job, lambda error: self.tell(_Done(slot, error)))
 
     def _resume(self, message: _Resumed) -> None:

@@ -9,11 +9,12 @@ from ..kernel.threads import paced
 from ..model.errors import InvalidMessage
 from ..model.events import Event, OutputOffloaded
 from ..model.message import Call, Counts, Entry, Message, Result, Shown, Stamp
+from ..model.metadata import Metadata, merged
 from ..model.previews import preview_on_arrival
 from ..model.reasoning import edited, lacks_reasoning
 from ..model.setup import Setup
 from ..model.view import Snapshot
-from ..ports import Lease
+from ..ports import Head, Lease, Session
 from .edits import Defer, Edit, answers
 
 _CACHE_ONLY_PARTS = ("options",)  # a change costs the cache, but voids neither counts nor reasoning
@@ -33,6 +34,8 @@ class Change(Struct, frozen=True, kw_only=True):
     entries: Sequence[Entry] = ()
     edits: Sequence[Edit] = ()
     rewrite: Snapshot | None = None
+    replaced: Sequence[Entry] = ()  # with a rewrite: messages of the log in a new form
+    metadata: Metadata | None = None
     append_key: str | None = None
     settings: bytes | None = None
     fence: Lease | None = None
@@ -48,6 +51,14 @@ class UnknownCall(InvalidMessage):
             f"messages[{position}]: the call id {named!r} answers no tool call in this conversation"
         )
         self.position, self.result = position, result
+
+
+def opened(head: Head, session: Session) -> Change | None:
+    metadata = merged(head.metadata, session.metadata) if session.metadata else head.metadata
+    settings = None if head.settings_hash == session.setup.settings_hash else session.setup.settings
+    if metadata == head.metadata:
+        return None if settings is None else Change(settings=settings)
+    return Change(settings=settings, metadata=metadata)
 
 
 def append(

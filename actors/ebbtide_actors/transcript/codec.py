@@ -27,6 +27,8 @@ def to_row(entry: Entry, usual_format: str) -> Row:
         *(s.at, s.after, s.ticket, s.output, s.stale, s.sampled, s.paused, previews),
         format=None if s.format == usual_format else s.format,
         origin=s.origin,
+        metadata=s.metadata,
+        redacted=s.redacted,
         maker=s.maker,
         void=s.void,
         container=s.container,
@@ -34,12 +36,16 @@ def to_row(entry: Entry, usual_format: str) -> Row:
     return Row(entry.index, entry.revision, _encode(stamp), entry.message.wire, entry.size)
 
 
+def stamp_of(row: Row) -> stored.Stamp:
+    return _decode_stamp(row.stamp)
+
+
 def format_of(row: Row, usual_format: str) -> str:
-    return (b'"format"' in row.stamp and _decode_stamp(row.stamp).format) or usual_format
+    return (b'"format"' in row.stamp and stamp_of(row).format) or usual_format
 
 
 def to_entry(row: Row, wire: Wire, usual_format: str) -> Entry:
-    s = _decode_stamp(row.stamp)
+    s = stamp_of(row)
     stamp = Stamp(
         at=s.at,
         after=s.after,
@@ -50,6 +56,8 @@ def to_entry(row: Row, wire: Wire, usual_format: str) -> Entry:
         paused=s.paused,
         previews={slot: _shown(pair) for slot, pair in s.previews.items()} if s.previews else None,
         origin=s.origin,
+        metadata=s.metadata,
+        redacted=s.redacted,
         format=s.format or usual_format,
         maker=s.maker,
         void=s.void,

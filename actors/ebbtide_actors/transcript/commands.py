@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ..kernel.mailbox import Question
+from ..model.metadata import Metadata
 from ..model.view import Snapshot
 from ..ports import Session
 from .changes import Change
@@ -23,7 +24,13 @@ class Read(Question[Written], frozen=True):
 
 
 class Open(Question[Written], frozen=True):
-    """Creates the conversation if need be, and makes the session's settings the stored ones."""
+    """Creates the conversation if need be, and stores the session's settings and metadata."""
+
+    session: Session
+
+
+class Wait(Question[Written], frozen=True):
+    """Answered once the conversation's earlier commands are done. It loads nothing."""
 
     session: Session
 
@@ -40,6 +47,7 @@ class Fork(Question[Written], frozen=True):
     session: Session
     new_name: str
     length: int | None
+    own_metadata: Metadata = field(default_factory=dict)  # the copy gets the application's anyway
 
 
 class Delete(Question[Written], frozen=True):
@@ -56,4 +64,4 @@ class Drain(Question[None], frozen=True):
     """Answered once no conversation has a command left."""
 
 
-Command = Read | Open | Write | Fork | Delete
+Command = Read | Wait | Open | Write | Fork | Delete

@@ -14,6 +14,7 @@ from msgspec import Struct, structs
 
 from ..model.errors import Conflict, StoreError
 from ..model.message import Counts, Entry, Shown
+from ..model.metadata import merged
 from ..model.setup import Setup, Wire
 from ..model.view import Snapshot, pin_tokens, total_load
 from ..ports import Head, Reading, Session, Store
@@ -38,7 +39,7 @@ def load(store: Store, session: Session, known: Loaded | None, create: bool) -> 
     look = partial(_read, name=session.name, setup=session.setup, known=known)
     loaded = store.read(look)
     if create and not loaded.head.key:
-        store.create(session.name, session.setup.format, session.setup.settings)
+        store.create(session.name, session.setup.format, session.setup.settings, merged({}, session.metadata))
         if not (loaded := store.read(look)).head.key:
             raise Conflict("the conversation was deleted as it was being created")
     return loaded
@@ -60,8 +61,8 @@ def _read(reading: Reading, name: str, setup: Setup, known: Loaded | None) -> Lo
             snapshot = _replay(reading, snapshot, head.revision, setup.wire)
     except (msgspec.DecodeError, zlib.error, LookupError, ValueError) as error:
         raise StoreError(f"the stored conversation is damaged ({type(error).__name__})") from None
-    if snapshot.trail != head.trail:
-        snapshot = structs.replace(snapshot, trail=head.trail)
+    if (snapshot.trail, snapshot.metadata) != (head.trail, head.metadata):
+        snapshot = structs.replace(snapshot, trail=head.trail, metadata=head.metadata)
     return Loaded(snapshot, head, continues)
 
 

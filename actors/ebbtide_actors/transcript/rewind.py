@@ -5,22 +5,24 @@ from collections.abc import Iterable, Iterator
 from msgspec import structs
 
 from ..model.message import Call
+from ..model.metadata import shown
 from ..model.reasoning import edited
 from ..model.setup import Setup
 from ..model.usage import Meter
 from ..model.view import Snapshot, Step
 from ..ports import Reading, Store
 from .codec import encode_base, to_entry
+from .commands import Fork
 from .edits import NOT_RUN_YET, Builder, CloseCalls, answers
 from .records import count_entries
 
 
-def fork(store: Store, source: Snapshot, setup: Setup, name: str, length: int | None) -> None:
+def fork(store: Store, source: Snapshot, command: Fork) -> None:
+    setup, length = command.session.setup, command.length
     copy = source if length in (None, source.length) else rewound(store, source, setup, length or 0)
     copy = structs.replace(copy, meter=Meter(copy.meter.calibration))  # the spend stays with the source
-    store.fork(
-        source.key, source.revision, name, copy.length, encode_base(copy, setup.tokenizer), setup.settings
-    )
+    base, metadata = encode_base(copy, setup.tokenizer), shown(source.metadata) | command.own_metadata
+    store.fork(source.key, source.revision, command.new_name, copy.length, base, setup.settings, metadata)
 
 
 def rewound(store: Store, snapshot: Snapshot, setup: Setup, length: int) -> Snapshot:

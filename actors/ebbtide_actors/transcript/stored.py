@@ -44,6 +44,7 @@ class Stamp(Struct, omit_defaults=True, gc=False):
     maker: str | None = None
     void: tuple[int, ...] = ()
     container: str | None = None
+    redacted: bool = False
 
 
 class Step(Struct, omit_defaults=True, gc=False):

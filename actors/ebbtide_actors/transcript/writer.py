@@ -10,7 +10,7 @@ from ..kernel.threads import Batches, T, Workers, attempt
 from ..model.errors import Conflict
 from ..model.setup import Setup
 from ..model.view import Snapshot
-from ..ports import Base, Commit, Head, Outcome, Store
+from ..ports import Base, Commit, Head, Outcome, Store, hash_settings
 from . import codec, trail
 from .changes import Change
 from .edits import advance
@@ -45,19 +45,23 @@ class Writer:
             earlier_trail=head.trail,
             trail=trail.extended(head.trail, self._chance),
             rows=[codec.to_row(entry, head.format) for entry in change.entries],
+            replaced=[codec.to_row(entry, head.format) for entry in change.replaced],
             edits=codec.encode_edits(change.edits) if change.edits else None,
             base=Base(base.revision, partial(codec.encode_base, base, setup.tokenizer)) if base else None,
             truncate=base.length - len(change.entries) if base and base.epoch != snapshot.epoch else None,
             append_key=change.append_key,
             settings=change.settings,
+            metadata=change.metadata,
             fence=change.fence,
+            is_activity=change.settings is None or change.metadata is not None,
         )
         head = structs.replace(
             head,
             revision=revision,
             trail=commit.trail,
             base_revision=base.revision if base else head.base_revision,
-            settings_hash=setup.settings_hash if change.settings else head.settings_hash,
+            settings_hash=hash_settings(change.settings) if change.settings else head.settings_hash,
+            metadata=head.metadata if change.metadata is None else change.metadata,
         )
         uncounted = [entry for entry in change.entries if not hasattr(entry, "counts")]
         outcomes: list[Outcome | Exception] = []
@@ -66,7 +70,7 @@ class Writer:
         def build() -> Snapshot:
             count_entries(uncounted, setup.wire)
             advanced = rewrite or advance(snapshot, revision, change.entries, change.edits)
-            return structs.replace(advanced, trail=commit.trail)
+            return structs.replace(advanced, trail=commit.trail, metadata=head.metadata)
 
         def join(place: list[T], value: T) -> None:  # the later of the two wakes the actor
             place.append(value)

@@ -1,6 +1,7 @@
 """What the command line accepts."""
 
 import argparse
+import re
 from importlib.metadata import version
 from pathlib import Path
 
@@ -40,6 +41,22 @@ def parser() -> argparse.ArgumentParser:
         reader.add_argument("store", metavar="STORE", help="a SQLite file or a postgresql:// URL")
         reader.add_argument("id", metavar="ID", nargs=ids, help="a conversation's id")
 
+    inspect.add_argument("--prefix", metavar="TEXT", help="list only ids that start with this")
+    inspect.add_argument(
+        "--metadata",
+        type=_pair,
+        action="append",
+        metavar="KEY=VALUE",
+        help="list only those that hold this; may be repeated",
+    )
+    inspect.add_argument(
+        "--idle-for",
+        type=_seconds,
+        metavar="TIME",
+        help="list only those idle this long, such as 90, 12h or 30d",
+    )
+    inspect.add_argument("--limit", type=_ordinal, metavar="N", help="list the latest N; default: all")
+
     upgrade = command("upgrade", "bring a store up to this release's format, as a writing runtime would")
     upgrade.add_argument("store", metavar="STORE", help="a SQLite file or a postgresql:// URL")
 
@@ -58,5 +75,18 @@ def _tokens(text: str) -> int:
 
 def _ordinal(text: str) -> int:
     if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"expected the number of a compaction, from 1, not {text!r}")
+        raise argparse.ArgumentTypeError(f"expected a whole number, from 1, not {text!r}")
     return int(text)
+
+
+def _pair(text: str) -> tuple[str, str]:
+    key, sign, value = text.partition("=")
+    if not (key and sign):
+        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, not {text!r}")
+    return key, value
+
+
+def _seconds(text: str) -> float:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([smhd]?)", text)):
+        raise argparse.ArgumentTypeError(f"expected seconds, or a time such as 15m, 12h or 30d, not {text!r}")
+    return float(match[1]) * {"m": 60, "h": 3_600, "d": 86_400}.get(match[2], 1)

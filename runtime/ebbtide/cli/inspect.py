@@ -1,5 +1,6 @@
 """`ebbtide inspect`."""
 
+import time
 from argparse import Namespace
 
 import msgspec
@@ -7,7 +8,7 @@ import msgspec
 from ebbtide_actors.model.errors import Error
 from ebbtide_actors.model.policy import Policy
 
-from .. import Runtime, Status
+from .. import Listing, Runtime, Status
 from ..replay import from_json
 from ..replay.report import share
 from . import page
@@ -15,6 +16,7 @@ from .replay import with_progress
 from .stored import find, open_store
 from .terminal import console, plain, print_json, table
 
+_PAGE = 1_000
 _REPLAYED = (
     "The charts and the comparison come from replaying the stored messages under the default policy, with no "
     "summariser. They may differ from what happened, which the stored state describes."
@@ -26,38 +28,55 @@ async def run(args: Namespace) -> None:
         page.require_charts()
     async with open_store(args.store) as runtime:
         if args.id is not None:
-            await _one(runtime, args.id, args)
-        elif not args.html:
-            await _all(runtime, args.json)
-        elif len(ids := await runtime.conversations()) == 1:
-            await _one(runtime, ids[0], args)
+            if args.prefix or args.metadata or args.idle_for is not None or args.limit:
+                raise Error(
+                    "--prefix, --metadata, --idle-for and --limit choose from the list; leave out the ID"
+                )
+            return await _one(runtime, args.id, args)
+        listings = await _listings(runtime, args)
+        if not args.html:
+            await _all(runtime, listings, args.json)
+        elif len(listings) == 1:
+            await _one(runtime, listings[0].id, args)
         else:
-            raise Error(f"--html reports on one conversation, and the store has {len(ids)}; give an ID")
+            raise Error(f"--html reports on one conversation, and the store has {len(listings)}; give an ID")
 
 
-async def _all(runtime: Runtime, as_json: bool) -> None:
+async def _listings(runtime: Runtime, args: Namespace) -> list[Listing]:
+    found, wanted = list[Listing](), dict(args.metadata or ())
+    if len(wanted) < len(set(args.metadata or ())):
+        raise Error("--metadata gives two values for one key, and a conversation has only one")
+    while size := min(_PAGE, args.limit - len(found) if args.limit else _PAGE):
+        if not (
+            more := await runtime.find(args.prefix, wanted, args.idle_for, size, found[-1] if found else None)
+        ):
+            break
+        found += more
+    return found
+
+
+async def _all(runtime: Runtime, listings: list[Listing], as_json: bool) -> None:
     # One that another process deletes meanwhile is left out.
-    found = {
-        id: await chat.status() for id in await runtime.conversations() if (chat := await runtime.get(id))
-    }
+    found = [(item, await chat.status()) for item in listings if (chat := await runtime.get(item.id))]
     if as_json:
-        print_json([{"id": id, **msgspec.to_builtins(status)} for id, status in found.items()])
+        print_json([msgspec.to_builtins(item) | msgspec.to_builtins(status) for item, status in found])
     elif not found:
-        print("The store has no conversations.")
+        print("Found no conversations.")
     else:
-        header = ("Conversation", "Model", "Level", "Tokens", "Messages", "Compactions")
+        header = ("Conversation", "Last write", "Model", "Level", "Tokens", "Messages", "Compactions")
         rows = [
             (
-                id,
+                item.id,
+                time.strftime("%Y-%m-%d %H:%M", time.localtime(item.updated_at)),
                 status.model,
                 _level(status),
                 f"{status.tokens:,}",
                 f"{status.messages:,}",
                 f"{status.compactions:,}",
             )
-            for id, status in found.items()
+            for item, status in found
         ]
-        console().print(table(header, rows, words=3))
+        console().print(table(header, rows, words=4))
 
 
 async def _one(runtime: Runtime, id: str, args: Namespace) -> None:
@@ -96,6 +115,7 @@ def _state(status: Status) -> list[tuple[str, str]]:
         ("Compactions", f"{status.compactions:,}"),
         ("Cache hit ratio", f"{status.cache_hit_ratio:.1%}"),
         *((name, f"${dollars:,.4f}") for name, dollars in money if dollars is not None),
+        *((f"Metadata: {key}", value) for key, value in status.metadata.items()),
     ]
 
 

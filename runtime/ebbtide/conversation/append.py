@@ -8,6 +8,7 @@ from msgspec import structs
 from ebbtide_actors.kernel.threads import paced
 from ebbtide_actors.model.errors import InvalidMessage
 from ebbtide_actors.model.message import Call, Origin, Result, Stamp
+from ebbtide_actors.model.metadata import Metadata
 from ebbtide_actors.model.previews import may_need_preview
 from ebbtide_actors.model.reasoning import is_stale
 from ebbtide_actors.model.setup import Setup
@@ -44,9 +45,7 @@ async def admit(
         )
 
     arrivals = admit_all() if len(messages) <= _ADMIT_INLINE else await session.in_thread(admit_all)
-    if any(
-        map(is_large, arrivals)
-    ):  # a preview is stored with its message, so this cannot wait for the write
+    if any(map(is_large, arrivals)):  # a preview is stored with its message, so its count cannot wait
         return await session.in_thread(lambda: list(map(counted, arrivals)))
     return arrivals
 
@@ -67,6 +66,7 @@ async def append(
     wanted: Callable[[Snapshot], bool] | None = None,
     first: int = 0,
     origin: Origin | None = None,
+    metadata: Metadata | None = None,
 ) -> Written:
     setup, now, size = session.setup, session.supervisor.clock(), sum(arrival.size for arrival in arrivals)
     rendering = session.supervisor.renderings.get(session.name)
@@ -77,10 +77,11 @@ async def append(
             return None
         # A reply that comes this way answers the latest request, for all that is known.
         stale = is_stale(snapshot, setup, max(snapshot.replied, requested))
-        stamps = [Stamp(now, stale=stale, sampled=_is_slight(size, snapshot, setup), origin=origin)] * len(
-            arrivals
+        sampled = _is_slight(size, snapshot, setup)
+        stamp = Stamp(now, stale=stale, sampled=sampled, origin=origin, metadata=metadata or None)
+        change = changes.append(
+            snapshot, session.name, setup, arrivals, [stamp] * len(arrivals), folded_calls
         )
-        change = changes.append(snapshot, session.name, setup, arrivals, stamps, folded_calls)
         return structs.replace(change, append_key=key) if key else change
 
     while True:  # each round finds the call of one more result

@@ -1,7 +1,7 @@
 """The handle through which an application uses one conversation."""
 
 from collections.abc import AsyncIterable, AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, TypeVar
 
 import msgspec
@@ -9,27 +9,33 @@ from msgspec import structs
 
 from ebbtide_actors.compactor.checkpoint import digest, evidence
 from ebbtide_actors.compactor.checkpoint.evidence import Evidence
+from ebbtide_actors.kernel.leases import TURN
 from ebbtide_actors.messages import Compact, CompressionResult
 from ebbtide_actors.model.errors import InvalidMessage
 from ebbtide_actors.model.message import Json, Origin, Shown
+from ebbtide_actors.model.metadata import merged
 from ebbtide_actors.model.origin import checked_origin
 from ebbtide_actors.model.view import FRAMING, pin_text
 from ebbtide_actors.transcript import changes
 from ebbtide_actors.transcript.commands import Fork
 
 from ..assembler.convert import history_in
-from ..formats.normalize import checked_id, plain
+from ..formats.normalize import checked_id, checked_metadata, plain
 from ..recall.answers import answer
 from ..recall.search import Hit
+from . import pages
 from .append import admit, append, append_result
+from .complete import complete, complete_stream
+from .pages import Entry
 from .recover import recover
+from .redact import redact
 from .reply import Reply, ToolCall, record, to_tool_call
 from .request import Request, assemble, receipt_of, with_options
 from .rewind import rewind
 from .session import Session
 from .status import Status, status_of
 from .stream import Stream
-from .sync import listed, sync
+from .sync import sync
 
 E = TypeVar("E")
 
@@ -59,7 +65,13 @@ class Conversation:
         setup = self._unchecked.setup
         return f"Conversation({self.id!r}, format={setup.format!r}, model={setup.model!r})"
 
-    async def append(self, *messages: Any, key: str | None = None, origin: Origin | None = None) -> list[int]:
+    async def append(
+        self,
+        *messages: Any,
+        key: str | None = None,
+        origin: Origin | None = None,
+        metadata: Mapping[str, str] | None = None,
+    ) -> list[int]:
         """Stores all of the messages or none, and returns their indices.
 
         Args:
@@ -68,19 +80,21 @@ class Conversation:
                 indices are returned.
             origin: Who wrote the text under the user role: "person" or "application". A compaction keeps a
                 person's words first. Without it, that is inferred.
+            metadata: Strings to keep with each of the messages, for `entries`. No model sees them.
 
         Raises:
-            InvalidMessage: A message is malformed, a result answers no call, or `origin` is neither.
-            LimitExceeded: A message or the key is too large.
+            InvalidMessage: A message or another argument is malformed, or a result answers no call.
+            LimitExceeded: A message, the key or the metadata is too large.
 
         If cancelled, the messages may have been stored; a retry with the same `key` tells.
         """
         session, key = self._session, None if key is None else checked_id(key, "key")
-        return list(
-            (
-                await append(session, await admit(session, messages), key, origin=checked_origin(origin))
-            ).indices
+        origin, kept = (
+            checked_origin(origin),
+            merged({}, checked_metadata(metadata)) if metadata is not None else None,
         )
+        written = await append(session, await admit(session, messages), key, origin=origin, metadata=kept)
+        return list(written.indices)
 
     async def tool_result(self, call_id: str, content: Any, *, is_error: bool = False) -> int:
         """Appends the result of one call, and returns its index.
@@ -122,8 +136,35 @@ class Conversation:
 
         Cancelling the wait or the block gives the turn up.
         """
-        async with self._session.supervisor.leases.hold(self.id, "turn"):
+        async with self._session.supervisor.leases.hold(self.id, TURN):
             yield
+
+    async def complete(
+        self, client: Any, *, context: str | None = None, options: Mapping[str, Any] | None = None
+    ) -> Reply:
+        """One model call: makes the request, sends it, tries again if that can help, and records the reply.
+
+        Args:
+            client: An async Anthropic, OpenAI or Gemini client, or an async callable that takes `**params`.
+            context: As for `request`.
+            options: As for `request`.
+
+        Raises:
+            TypeError: `client` is not async, or does not speak this format.
+
+        It raises as `request` and `record` do, and passes on any error of the client's that it cannot cure.
+        If cancelled, the reply may have been stored.
+        """
+        return await complete(self._session, client, context, options)
+
+    def complete_stream(
+        self, client: Any, *, context: str | None = None, options: Mapping[str, Any] | None = None
+    ) -> AbstractAsyncContextManager[Stream[Any]]:
+        """The streamed form of `complete`, with the same `client`, `context` and `options`.
+
+        Use it with `async with`: iterate over the SDK's events, then read `.reply`. It ends as `stream` does.
+        """
+        return complete_stream(self._session, client, context, options)
 
     async def request(
         self, *, stream: bool = False, context: str | None = None, options: Mapping[str, Any] | None = None
@@ -141,8 +182,7 @@ class Conversation:
 
         If cancelled, `context` may have been added, open calls closed, and a compaction applied.
         """
-        session = await with_options(self._session, options) if options else self._session
-        return await assemble(session, stream, context)
+        return await assemble(await with_options(self._session, options), stream, context)
 
     async def record(self, request: Request, response: Any) -> Reply:
         """Stores a reply and its usage, and answers its calls of the recall tools.
@@ -169,8 +209,7 @@ class Conversation:
 
         It raises as `record` does. If the block is cancelled, the text so far is stored.
         """
-        wire = receipt_of(request, self._unchecked).session.wire
-        return Stream(events, wire, lambda read: record(self._session, request, read))
+        return Stream(self._unchecked, request, events)
 
     async def recover(self, request: Request, error: Any) -> bool:
         """True if a retry is worth it: the next request is made smaller, or mended.
@@ -220,17 +259,23 @@ class Conversation:
         """Removes the pin with this `key`, if there is one. If cancelled, call it again."""
         await self._session.write(lambda view: changes.repin(view, self._unchecked.setup, key, None))
 
-    async def history(self) -> list[Json]:
-        """Every message as it came, in order of arrival. Another format's are converted. It only reads.
+    async def history(self, start: int = 0, stop: int | None = None) -> list[Json]:
+        """The messages as they came, in order of arrival. Another format's are converted. It only reads.
+
+        `start` and `stop` slice the log as they would a list, so `history(-50)` gives the latest 50.
+        """
+        return await pages.history(self._session, start, stop)
+
+    async def entries(self, start: int = 0, stop: int | None = None) -> list[Entry]:
+        """The originals from `start` to `stop`, as for `history`, with their times and metadata."""
+        return await pages.entries(self._session, start, stop)
+
+    async def export(self) -> Json:
+        """The history with its times and settings, as `ebbtide replay` reads it. It only reads.
 
         Raises:
             Conflict: The conversation was rewound or deleted during the read.
         """
-        session = self._session
-        return [message for _, message in await session.in_thread(listed, session, await session.log())]
-
-    async def export(self) -> Json:
-        """The history with its times and settings, as `ebbtide replay` reads it. It raises as `history`."""
         session = self._session
         log = await session.log()
         pairs = await session.in_thread(lambda: list(history_in(session.wire.format, log.entries())))
@@ -308,6 +353,19 @@ class Conversation:
     async def clear(self) -> None:
         """Deletes every message. Pins and settings stay. If cancelled, it may have been done."""
         await self.rewind(0)
+
+    async def redact(self, text: str) -> int:
+        """Replaces `text` wherever the conversation holds it, and returns how many messages did.
+
+        Indices stay. On SQLite it ends with a rewrite of the file, for which other writes wait.
+
+        Raises:
+            InvalidMessage: `text` is no string, or is blank.
+
+        If cancelled, call it again.
+        """
+        self._unchecked, changed = await redact(self._session, text)
+        return changed
 
     async def fork(self, new_id: str, length: int | None = None) -> "Conversation":
         """A copy under `new_id`, with the first `length` messages or all of them.

@@ -21,9 +21,10 @@ from .session import Session
 
 async def recover(session: Session, request: Request, error: Any) -> bool:
     receipt = receipt_of(request, session)
-    overflow = find_overflow(error, receipt.sent.reserve)
+    refusal = refusal_in(error)
+    overflow = find_overflow(refusal, receipt.sent.reserve)
     if (overflow is None or overflow.in_bytes) and not request._is_mended:
-        request._is_mended = await _mend(receipt, refusal_in(error))
+        request._is_mended = await _mend(receipt, refusal)
         if request._is_mended:
             return True
     return overflow is not None and await _shrink(request, receipt, overflow)

@@ -69,8 +69,10 @@ def receipt_of(request: Request, session: Session) -> Receipt:
     return request._receipt
 
 
-async def with_options(session: Session, options: Mapping[str, Any]) -> Session:
+async def with_options(session: Session, options: Mapping[str, Any] | None) -> Session:
     """For one request. The stored settings stay the handle's."""
+    if not options:
+        return session
     format, own = session.wire.format, session.setup
     overrides = format.flat_options(plain(format.schemas_in(options), "options"))
     # The output limit has two names in one format, and only one may be sent.
@@ -80,6 +82,7 @@ async def with_options(session: Session, options: Mapping[str, Any]) -> Session:
     return await session.sessions.open(
         session.name,
         settings,
+        session.metadata,
         summarizer=own.summarizer,
         settings=own.settings,
         settings_hash=own.settings_hash,

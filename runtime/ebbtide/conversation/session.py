@@ -11,6 +11,7 @@ from msgspec import Struct
 from ebbtide_actors.kernel.mailbox import Flush
 from ebbtide_actors.kernel.memory import Memory, Shelf
 from ebbtide_actors.messages import Settle
+from ebbtide_actors.model.metadata import Update
 from ebbtide_actors.model.setup import Counter, Setup
 from ebbtide_actors.model.view import Snapshot
 from ebbtide_actors.transcript.commands import Decide, Read, Write, Written
@@ -36,6 +37,7 @@ class Session(Struct, frozen=True, eq=False):
     settings: Settings
     setup: Setup
     wire: Wire  # the setup's, with all that the actors do not need of it
+    metadata: Update = {}
 
     async def read(self) -> Snapshot:
         return (await self.supervisor.command(Read(self))).snapshot
@@ -78,7 +80,7 @@ class Sessions:
         self.supervisor, self._tokenizer = supervisor, tokenizer
         self._setups = Shelf[bytes, tuple[Settings, Setup, Wire]](memory)
 
-    async def open(self, name: str, given: Settings, /, **overrides: Any) -> Session:
+    async def open(self, name: str, given: Settings, metadata: Update, /, **overrides: Any) -> Session:
         """`overrides` are fields of the setup that do not follow from `given`."""
         try:
             encoded = msgspec.json.encode(given, enc_hook=lambda item: plain(item, "settings"))
@@ -92,5 +94,5 @@ class Sessions:
             self._setups.put(key, found, _COPIES_IN_A_SETUP * len(encoded) + _BYTES_PER_SETUP)
         settings, setup, wire = found
         return Session(
-            self.supervisor, self, name, settings, msgspec.structs.replace(setup, **overrides), wire
+            self.supervisor, self, name, settings, msgspec.structs.replace(setup, **overrides), wire, metadata
         )

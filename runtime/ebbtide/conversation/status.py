@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from ebbtide_actors.budget import rules
 from ebbtide_actors.model.events import Level
+from ebbtide_actors.model.metadata import shown
 from ebbtide_actors.model.setup import Setup
 from ebbtide_actors.model.usage import Usage
 from ebbtide_actors.model.view import Snapshot
@@ -26,6 +27,7 @@ class Status(Struct, frozen=True, kw_only=True):
         cache_hit_ratio: The share of all input that was read from the cache.
         cost: In dollars; None for a model without a listed price.
         saving: In dollars, against no cache.
+        metadata: The conversation's.
     """
 
     format: str
@@ -41,6 +43,7 @@ class Status(Struct, frozen=True, kw_only=True):
     cache_hit_ratio: float
     cost: float | None
     saving: float | None
+    metadata: dict[str, str] = {}
 
 
 def status_of(snapshot: Snapshot, setup: Setup) -> Status:
@@ -68,4 +71,5 @@ def status_of(snapshot: Snapshot, setup: Setup) -> Status:
         saving=None
         if meter.cost is None or meter.uncached_cost is None
         else meter.uncached_cost - meter.cost,
+        metadata=shown(snapshot.metadata),
     )

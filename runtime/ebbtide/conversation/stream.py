@@ -9,12 +9,14 @@ import anyio
 
 from ebbtide_actors.model.errors import Error, InvalidMessage
 
-from ..assembler.wire import Wire
 from ..formats.base import INTERRUPTED, Response
 from ..formats.normalize import repaired
-from .reply import Reply
+from .reply import Reply, record
+from .request import Request, receipt_of
+from .session import Session
 
 E = TypeVar("E")
+Retry = Callable[[Request, Any], Awaitable[tuple[Request, AsyncIterable[E]] | None]]
 
 _SAVE_SECONDS, _CLOSE_SECONDS = 30, 5
 _MISSHAPEN = (LookupError, TypeError, AttributeError)
@@ -26,21 +28,25 @@ _BROKEN_CONNECTION = {
 
 
 class Stream(Generic[E]):
-    """A provider's events, passed on unchanged and at once. From `Conversation.stream`.
+    """A provider's events, passed on unchanged and at once. From `stream` or `complete_stream`.
 
     Leaving the block, by cancellation too, closes the upstream and stores the text so far. Iterating raises
     what the upstream raises, `InvalidMessage` for another format's event, and at its end as `record` does.
     """
 
     def __init__(
-        self, events: AsyncIterable[E], wire: Wire, record: Callable[[Response], Awaitable[Reply]]
+        self, session: Session, request: Request, events: AsyncIterable[E], retry: "Retry[E] | None" = None
     ) -> None:
-        self._source, self._events = events, aiter(events)
-        self._wire, self._record = wire, record
-        self._accumulator = wire.format.accumulator()
-        self._feed = self._accumulator.feed
+        self._session, self._retry = session, retry
         self._reply: Reply | None = None
         self._ended = False
+        self._begin(request, events)
+
+    def _begin(self, request: Request, events: AsyncIterable[E]) -> None:
+        self._request, self._wire = request, receipt_of(request, self._session).session.wire
+        self._source, self._events = events, aiter(events)
+        self._accumulator = self._wire.format.accumulator()
+        self._feed = self._accumulator.feed
 
     @property
     def error(self) -> Any:
@@ -66,12 +72,15 @@ class Stream(Generic[E]):
             if error is None:  # else the caller's own exception matters more
                 raise
         finally:
-            with anyio.move_on_after(_CLOSE_SECONDS, shield=True):
-                for upstream in {id(item): item for item in (self._events, self._source)}.values():
-                    close = getattr(upstream, "aclose", None) or getattr(upstream, "close", None)
-                    with suppress(Exception):
-                        if close and inspect.isawaitable(closing := close()):
-                            await closing
+            await self._close()
+
+    async def _close(self) -> None:
+        with anyio.move_on_after(_CLOSE_SECONDS, shield=True):
+            for upstream in {id(item): item for item in (self._events, self._source)}.values():
+                close = getattr(upstream, "aclose", None) or getattr(upstream, "close", None)
+                with suppress(Exception):
+                    if close and inspect.isawaitable(closing := close()):
+                        await closing
 
     def __aiter__(self) -> Self:
         return self
@@ -85,12 +94,25 @@ class Stream(Generic[E]):
         except Exception as error:
             if _BROKEN_CONNECTION.isdisjoint(kind.__name__ for kind in type(error).__mro__):
                 self._accumulator.error = error
+            if await self._starts_over():
+                return await self.__anext__()
             raise
         try:
             self._feed(event)
         except _MISSHAPEN as error:
             raise self._foreign() from error
+        if self._accumulator.error and await self._starts_over():
+            return await self.__anext__()
         return event
+
+    async def _starts_over(self) -> bool:
+        """Some providers refuse a request only within its stream."""
+        if not (self._retry and self.error) or self._accumulator.text():
+            return False
+        if again := await self._retry(self._request, self.error):
+            await self._close()
+            self._begin(*again)
+        return bool(again)
 
     def _foreign(self) -> InvalidMessage:
         self._ended = True
@@ -105,7 +127,7 @@ class Stream(Generic[E]):
         except _MISSHAPEN as error:
             raise self._foreign() from error
         with anyio.fail_after(_SAVE_SECONDS, shield=True):
-            self._reply = await self._record(response)
+            self._reply = await record(self._session, self._request, response)
 
     def _response(self) -> Response:
         if whole := self._accumulator.whole():

@@ -9,7 +9,7 @@ from ebbtide_actors.model.setup import CacheProfile
 
 from ..providers.catalog import Traits
 from .anthropic_stream import CALL_DROPPED, AnthropicAccumulator, read_usage
-from .base import EMPTY, Accumulator, Answered, Ending, Format, Parts, Replayed, Response, Server
+from .base import EMPTY, Accumulator, Answered, Ending, Format, Parts, Replayed, Response, Sdk, Server
 from .fields import (
     PICTURE_TYPES,
     Block,
@@ -118,6 +118,13 @@ def _is_blank(text: str) -> bool:
 
 class Anthropic(Format):
     name = "anthropic"
+    sdk = Sdk(
+        "anthropic.AsyncAnthropic",
+        "messages",
+        "/v1/messages",
+        "anthropic.types.RawMessageStreamEvent",
+        "anthropic.types.beta.BetaRawMessageStreamEvent",
+    )
     output_keys = ("max_tokens",)
     owned_keys = ("model", "messages", "system", "tools")
     cache_keys = ("tool_choice", "thinking", "output_config", "speed")

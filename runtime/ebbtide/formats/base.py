@@ -74,6 +74,21 @@ class Parts(Struct, frozen=True, kw_only=True):
     demands: Demands
 
 
+class Sdk(Struct, frozen=True):
+    """How the provider's own SDK reaches a format."""
+
+    client: str  # the class of its plain async client
+    resource: str  # the client's attribute that has `create`
+    path: str = ""  # where the client can post a ready body
+    event: str = ""  # the type of its stream's events
+    beta_event: str = ""
+    options: Json = {}  # that `create` gives to `post`
+
+    @property
+    def package(self) -> str:
+        return self.client.partition(".")[0]
+
+
 class Accumulator(ABC):
     """Builds a response from stream events. `feed` is on the path of every token."""
 
@@ -97,6 +112,7 @@ class Accumulator(ABC):
 
 class Format(ABC):
     name: ClassVar[str]
+    sdk: ClassVar[Sdk]
     messages_key: ClassVar[str] = "messages"
     output_keys: ClassVar[tuple[str, ...]]  # options that limit the output, the preferred one first
     owned_keys: ClassVar[tuple[str, ...]]  # options that ebbtide must fill itself

@@ -19,6 +19,7 @@ from .base import (
     Parts,
     Replayed,
     Response,
+    Sdk,
     Server,
 )
 from .fields import (
@@ -112,6 +113,7 @@ def _is_media(item: Any) -> bool:
 
 class Gemini(Format):
     name = "gemini"
+    sdk = Sdk("google.genai.Client().aio", "models")
     messages_key = "contents"
     output_keys = ("max_output_tokens",)
     owned_keys = ("model", "contents", "system_instruction", "tools")

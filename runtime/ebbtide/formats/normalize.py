@@ -3,10 +3,14 @@
 import base64
 import dataclasses
 import enum
+import json
 import math
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
+from ebbtide_actors.model import metadata
 from ebbtide_actors.model.errors import InvalidMessage, LimitExceeded
 
 MAX_MESSAGE_BYTES = 64 * 1024 * 1024
@@ -40,6 +44,21 @@ def checked_id(value: object, what: str) -> str:
     return value
 
 
+def checked_metadata(given: object) -> dict[str, str | None]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise InvalidMessage("metadata: must map strings to strings")
+    for key, value in given.items():
+        if checked_id(key, "a key of metadata").startswith(metadata.OWN):
+            raise InvalidMessage(f"metadata: keys that start with {metadata.OWN!r} are ebbtide's own")
+        if value is not None and (not isinstance(value, str) or repaired(value) != value):
+            raise InvalidMessage(f"metadata.{key[:40]}: must be a string of valid Unicode, or None")
+    update: dict[str, str | None] = plain(given, "metadata")
+    metadata.merged({}, update)
+    return update
+
+
 def repaired(text: str) -> str:
     """Lone surrogates, which no encoder or provider takes, become U+FFFD."""
     try:
@@ -48,6 +67,16 @@ def repaired(text: str) -> str:
     except UnicodeEncodeError:
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return text
+
+
+def decoded(body: bytes | msgspec.Raw, root: str = "response") -> Any:
+    try:
+        return msgspec.json.decode(body)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        try:  # JavaScript writes half of a surrogate pair where it cuts a string
+            return json.loads(bytes(body))
+        except (ValueError, RecursionError):
+            raise InvalidMessage(f"{root}: is not valid JSON") from None
 
 
 def plain(value: Any, root: str) -> Any:

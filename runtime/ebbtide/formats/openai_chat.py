@@ -6,7 +6,7 @@ from typing import Any
 from ebbtide_actors.model.message import Call, Json, Media, Message, Role
 
 from ..providers.catalog import Traits
-from .base import STAND_IN_SIGNATURE, Accumulator, Answered, Ending, Parts, Replayed, Response, Server
+from .base import STAND_IN_SIGNATURE, Accumulator, Answered, Ending, Parts, Replayed, Response, Sdk, Server
 from .fields import (
     Block,
     Content,
@@ -26,6 +26,7 @@ from .fields import (
 from .normalize import Malformed
 from .openai_chat_stream import ChatAccumulator
 from .openai_common import (
+    BY_API_KEY,
     ROLES,
     OpenAIFormat,
     address_of,
@@ -69,6 +70,13 @@ def _read_call(call: Json) -> Call:
 
 class OpenAIChat(OpenAIFormat):
     name = "openai-chat"
+    sdk = Sdk(
+        "openai.AsyncOpenAI",
+        "chat.completions",
+        "/chat/completions",
+        "openai.types.chat.ChatCompletionChunk",
+        options=BY_API_KEY,
+    )
     output_keys = ("max_completion_tokens", "max_tokens")
     owned_keys = ("model", "messages", "tools")
     cache_keys = ("parallel_tool_calls", "response_format", "reasoning_effort", "verbosity")

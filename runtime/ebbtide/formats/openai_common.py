@@ -13,6 +13,7 @@ from .fields import PICTURE_TYPES, Content, base64_of, need, objects, public_url
 from .payload import Messages
 
 ROLES: dict[str, Role] = {"user": "user", "assistant": "assistant", "system": "system", "developer": "system"}
+BY_API_KEY = {"security": {"bearer_auth": True}}  # and never by the client's admin key
 _KEY_LENGTH = 64
 _MARKABLE = ("text", "image_url", "file", "input_text", "input_image", "input_file")
 

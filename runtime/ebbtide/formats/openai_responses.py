@@ -8,7 +8,7 @@ from msgspec import structs
 from ebbtide_actors.model.message import Call, Json, Media, Message, Role
 
 from ..providers.catalog import Traits
-from .base import Accumulator, Answered, Ending, Parts, Replayed, Response, Server
+from .base import Accumulator, Answered, Ending, Parts, Replayed, Response, Sdk, Server
 from .fields import (
     Block,
     Content,
@@ -27,6 +27,7 @@ from .fields import (
 )
 from .normalize import Malformed, plain
 from .openai_common import (
+    BY_API_KEY,
     ROLES,
     OpenAIFormat,
     address_of,
@@ -82,6 +83,13 @@ def _read_output(item: Json) -> Content:
 
 class OpenAIResponses(OpenAIFormat):
     name = "openai-responses"
+    sdk = Sdk(
+        "openai.AsyncOpenAI",
+        "responses",
+        "/responses",
+        "openai.types.responses.ResponseStreamEvent",
+        options=BY_API_KEY,
+    )
     messages_key = "input"
     output_keys = ("max_output_tokens",)
     owned_keys = ("model", "input", "instructions", "tools", "previous_response_id", "conversation")

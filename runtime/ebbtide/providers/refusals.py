@@ -65,8 +65,7 @@ def refusal_in(error: Any) -> str:
     return f"{text} payload too large" if 413 in statuses else text
 
 
-def find_overflow(error: Any, reserve: int) -> Overflow | None:
-    text = refusal_in(error)
+def find_overflow(text: str, reserve: int) -> Overflow | None:
     for pattern in _TOO_MANY_TOKENS:
         if match := pattern.search(text):
             figures = {

@@ -11,7 +11,7 @@ from msgspec import Struct
 from ebbtide_actors.model.errors import Locked, Outage, StoreError
 from ebbtide_actors.ports import Commit, Outcome, hash_settings
 
-from . import bodies
+from . import bodies, catalogue
 from .database import (
     Database,
     Transaction,
@@ -20,14 +20,19 @@ from .database import (
     insert,
     marks,
     name_hash,
+    pages,
     span,
     to_bytes,
     values_of,
 )
-from .index import Index
+from .removal import Remover
 from .schema import DOCUMENTS
 
 _MOST = 256  # conversations in one transaction, each once
+_EARLIEST_USE = (
+    "ON CONFLICT (key, digest, part) DO UPDATE SET first_index = excluded.first_index "
+    "WHERE excluded.first_index < ebbtide_blobs.first_index"
+)
 
 
 class _Mismatch(Exception):
@@ -44,8 +49,8 @@ class _Write(Struct, frozen=True):
 
 
 class Committer:
-    def __init__(self, database: Database, index: Index, clock: Callable[[], float]) -> None:
-        self._database, self._index, self._clock = database, index, clock
+    def __init__(self, database: Database, remover: Remover, clock: Callable[[], float]) -> None:
+        self._database, self._remover, self._clock = database, remover, clock
 
     def commit(self, commits: Sequence[Commit]) -> list[Outcome]:
         outcomes: dict[int, Outcome] = {}
@@ -138,9 +143,11 @@ class Committer:
     def _apply(self, transaction: Transaction, writes: list[_Write]) -> None:
         commits = [write.commit for write in writes]
         database = self._database
-        rows, values = values_of([_new_head(commit) for commit in commits])
+        now = float(self._clock())
+        rows, values = values_of([_new_head(commit, now) for commit in commits])
         sql = (
-            "UPDATE ebbtide_heads SET updated_at = ?, revision = v.column2, trail = v.column4, "
+            "UPDATE ebbtide_heads SET revision = v.column2, trail = v.column4, "
+            "updated_at = CASE WHEN v.column7 > updated_at THEN v.column7 ELSE updated_at END, "
             "base_revision = CASE WHEN v.column5 < 0 THEN base_revision ELSE v.column5 END, "
             "length = CASE WHEN v.column6 < 0 THEN length ELSE v.column6 END "
             f"FROM ({rows}) AS v WHERE key = v.column1 AND revision = v.column2 - 1 AND trail = v.column3"
@@ -149,7 +156,7 @@ class Committer:
             sql += f" AND key IN (SELECT key FROM ebbtide_heads WHERE key IN {marks(len(commits))}"
             sql += f" {database.skip_locked})"
             values += [commit.key for commit in commits]
-        if transaction.run(sql, [float(self._clock()), *values]) != len(commits):
+        if transaction.run(sql, values) != len(commits):
             raise _Mismatch
         keys = [
             (c.key, name_hash(c.append_key), *((c.rows[0].index, c.rows[-1].index + 1) if c.rows else (0, 0)))
@@ -157,17 +164,19 @@ class Committer:
             if c.append_key is not None
         ]
         for commit in commits:
+            if commit.replaced:
+                self._vacate(transaction, commit)
             if commit.truncate is not None:
-                truncate(transaction, database, self._index, commit.key, commit.truncate)
+                self._remover.truncate(transaction, commit.key, commit.truncate)
+            if commit.metadata is not None:
+                catalogue.label(transaction, commit.key, commit.metadata)
             if commit.settings is not None:
                 sql = "UPDATE ebbtide_heads SET settings_hash = ? WHERE key = ?"
                 transaction.run(sql, [hash_settings(commit.settings), commit.key])
         if insert(transaction, "ebbtide_append_keys", keys, "ON CONFLICT DO NOTHING") != len(keys):
             raise _Mismatch
         insert(transaction, "ebbtide_messages", [row for write in writes for row in write.messages])
-        insert(
-            transaction, "ebbtide_blobs", [row for w in writes for row in w.blobs], "ON CONFLICT DO NOTHING"
-        )
+        insert(transaction, "ebbtide_blobs", [row for write in writes for row in write.blobs], _EARLIEST_USE)
         edits = [(ident(c.key, c.revision), c.edits) for c in commits if c.edits is not None]
         insert(transaction, "ebbtide_journal", edits)
         if covered := [span(c.key, 0, c.base.revision + 1) for c in commits if c.base]:
@@ -182,31 +191,39 @@ class Committer:
         for commit in commits:
             database.reached(commit.key, commit.revision)
 
+    def _vacate(self, transaction: Transaction, commit: Commit) -> None:
+        """Makes way for the replaced rows. A long string that changed has changed in all that hold it."""
+        indices = [row.index for row in commit.replaced]
+        self._remover.unindex(transaction, commit.key, indices[0])
+        kept = {name for row in commit.replaced for name in bodies.pack(row.message, row.size).blobs}
+        for where, ids in pages(commit.key, indices):
+            sql = f"SELECT body, blob_paths FROM ebbtide_messages WHERE {where} AND length(blob_paths) > 0"
+            used = {name for row in transaction.fetch_many("jj", sql, ids) for name in bodies.digests(*row)}
+            for name in used - kept:
+                transaction.run("DELETE FROM ebbtide_blobs WHERE key = ? AND digest = ?", [commit.key, name])
+            transaction.run(f"DELETE FROM ebbtide_messages WHERE {where}", ids)
 
-def truncate(transaction: Transaction, database: Database, index: Index, key: int, length: int) -> None:
-    database.removing(transaction, key)
-    index.truncate(transaction, key, length)
-    transaction.run("UPDATE ebbtide_heads SET truncated_at = revision WHERE key = ?", [key])
-    transaction.run("DELETE FROM ebbtide_messages WHERE id >= ? AND id < ?", span(key, length))
-    # Whatever else uses a blob comes after the message that brought it, and so is gone too.
-    transaction.run("DELETE FROM ebbtide_blobs WHERE key = ? AND first_index >= ?", [key, length])
-    transaction.run(
-        "DELETE FROM ebbtide_append_keys WHERE key = ? AND (stop > ? OR ? = 0)", [key, length, length]
-    )
 
-
-def _new_head(commit: Commit) -> Values:
+def _new_head(commit: Commit, now: float) -> Values:
     """-1 for what stays. Without the log's length, losing the last messages would go unnoticed."""
     length = -1 if commit.truncate is None else commit.truncate
     length = commit.rows[-1].index + 1 if commit.rows else length
     base = commit.base.revision if commit.base else -1
-    return commit.key, commit.revision, commit.earlier_trail, commit.trail, base, length
+    return (
+        commit.key,
+        commit.revision,
+        commit.earlier_trail,
+        commit.trail,
+        base,
+        length,
+        now * commit.is_activity,
+    )
 
 
 def _encode(commit: Commit) -> _Write:
     write, key = _Write(commit, [], [], []), commit.key
     seen: set[str] = set()
-    for row in commit.rows:
+    for row in (*commit.replaced, *commit.rows):
         packed = bodies.pack(row.message, row.size)
         write.messages.append(
             (ident(key, row.index), row.revision, row.size, row.stamp, packed.paths, packed.body)

@@ -25,7 +25,7 @@ class Transaction(Protocol):
     def fetch(self, sql: str, values: Values = ()) -> list[Any]: ...
 
     def fetch_many(self, kinds: str, sql: str, values: Values = ()) -> list[Any]:
-        """Many rows at little cost, sorted. A letter for each column: `i`nteger, `b`ytes or `j`son bytes."""
+        """Many rows at little cost, sorted. A letter for each column: `i`nt, `f`loat, `b`ytes or `j`son."""
 
 
 class WordIndex(Protocol):
@@ -65,6 +65,14 @@ class Database(ABC):
         An urgent write waits for no connection.
         """
 
+    def take_lease(self, transaction: Transaction, digest: bytes, holder: bytes, seconds: float) -> bool:
+        sql = (
+            f"INSERT INTO ebbtide_leases AS l VALUES (?, ?, {self.now} + ?) ON CONFLICT (digest) "
+            "DO UPDATE SET holder = excluded.holder, expires = excluded.expires "
+            f"WHERE l.holder = excluded.holder OR l.expires <= {self.now}"
+        )
+        return transaction.run(sql, [digest, holder, float(seconds)]) == 1
+
     def is_current(self, key: int, revision: int, trail: bytes) -> bool:
         return False
 
@@ -76,6 +84,9 @@ class Database(ABC):
 
     def empty_log(self) -> None:
         """Drops the old pages that the database's own log holds, if that takes no waiting."""
+
+    def erase(self) -> None:
+        """Takes the last traces of removed text off the disk, where the database leaves that to us."""
 
     @abstractmethod
     def close(self) -> None: ...

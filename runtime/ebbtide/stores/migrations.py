@@ -21,7 +21,7 @@ def from_version_1(transaction: Transaction, types: Mapping[str, str]) -> None:
     The table of conversations gives way to one of another name. Every write of an older worker that is
     still running goes through it, and so fails.
     """
-    schema.create_tables(transaction, types, ("heads", "metadata"))
+    schema.create_tables(transaction, types, ("heads", "labels"))
     sql = (
         "SELECT key, digest, format, revision, base_revision, length, truncated_at, indexed, name "
         f"FROM ebbtide_conversations WHERE key > ? ORDER BY key LIMIT {_PAGE}"
@@ -48,7 +48,7 @@ def _move(transaction: Transaction, conversations: list[Values]) -> None:
         if (settings := settings_without_credentials(before)) != before:
             transaction.run("UPDATE ebbtide_documents SET body = ? WHERE id = ?", [settings, places[key]])
         times = [_time_of(stamps.get(id, b"")) for id in ends[key]]
-        heads.append((key, *kept, *times, b"", hash_settings(settings), name))
+        heads.append((key, *kept, *times, b"", hash_settings(settings), b"{}", name))
     insert(transaction, "ebbtide_heads", heads)
 
 

@@ -8,6 +8,7 @@ from ebbtide_actors.model.errors import StoreError
 from ebbtide_actors.ports import Head, Row
 
 from . import bodies
+from .catalogue import decode_metadata
 from .database import END, Transaction, Values, ident, name_hash, pages, span
 from .schema import DOCUMENTS
 
@@ -20,10 +21,12 @@ class SqlReading:
         self._lengths: dict[int, int] = {}
 
     def head(self, name: str) -> Head | None:
-        sql = "SELECT length, key, format, revision, base_revision, settings_hash, trail FROM ebbtide_heads"
-        for length, key, *fields in self.transaction.fetch(f"{sql} WHERE digest = ?", [name_hash(name)]):
+        columns = "length, metadata, key, format, revision, base_revision, settings_hash, trail"
+        sql = f"SELECT {columns} FROM ebbtide_heads WHERE digest = ?"
+        for length, metadata, key, format, *state in self.transaction.fetch(sql, [name_hash(name)]):
             self._lengths[key] = length
-            return Head(key, *fields)
+            revision, base_revision, settings_hash, trail = state
+            return Head(key, format, revision, base_revision, settings_hash, trail, decode_metadata(metadata))
         return None
 
     def document(self, key: int, name: Literal["base", "settings"]) -> bytes | None:

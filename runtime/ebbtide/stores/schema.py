@@ -25,14 +25,11 @@ TABLES = {
         updated_at DOUBLE PRECISION NOT NULL,
         trail {bytes} NOT NULL,
         settings_hash {bytes} NOT NULL,
+        metadata {bytes} NOT NULL,
         name {bytes} NOT NULL
     )""",
-    "metadata": """(
-        key {int} NOT NULL,
-        name {bytes} NOT NULL,
-        value {bytes} NOT NULL,
-        PRIMARY KEY (key, name)
-    ){clustered}""",
+    # A digest of each key and value of the metadata, by which conversations are found.
+    "labels": "(key {int} NOT NULL, digest {bytes} NOT NULL, PRIMARY KEY (key, digest)){clustered}",
     "messages": """(
         id {int} {unclustered_key},
         revision {int} NOT NULL,
@@ -65,11 +62,14 @@ TABLES = {
     ){clustered}""",
     "indexed": "(id {int} PRIMARY KEY, length {int} NOT NULL, checksum {int} NOT NULL)",
 }
+_INDEXES = {"heads": {"activity": "updated_at, name", "name": "name"}, "labels": {"digest": "digest, key"}}
 
 
 def create_tables(transaction: Transaction, types: Mapping[str, str], names: Iterable[str] = TABLES) -> None:
     for name in names:
         transaction.run(f"CREATE TABLE ebbtide_{name} {TABLES[name].format(**types)}")
+        for index, columns in _INDEXES.get(name, {}).items():
+            transaction.run(f"CREATE INDEX ebbtide_{name}_by_{index} ON ebbtide_{name} ({columns})")
 
 
 def check_version(version: int, read_only: bool) -> None:

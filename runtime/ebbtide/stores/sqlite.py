@@ -27,7 +27,8 @@ _TYPES = {
     "unclustered_key": "NOT NULL UNIQUE",
     "clustered": " WITHOUT ROWID",
 }
-_PARSERS: dict[str, Callable[[bytes], Any]] = {"i": int, "b": unhexlify, "j": bytes}
+_PARSERS: dict[str, Callable[[bytes], Any]] = {"i": int, "f": float, "b": unhexlify, "j": bytes}
+_PRINTED = {"b": "hex", "f": "quote"}  # `quote` keeps every digit
 _LOG_WAIT_MS = 100
 # Closing a descriptor drops all of this process's locks on the file, so none may be taken meanwhile.
 _CREATING = threading.Lock()
@@ -58,7 +59,7 @@ class _Transaction:
 @cache
 def _as_lines(kinds: str) -> str:
     names = [f"c{place}" for place in range(len(kinds))]
-    fields = [f"hex({name})" if kind == "b" else name for kind, name in zip(kinds, names, strict=True)]
+    fields = [f"{_PRINTED.get(kind, '')}({name})" for kind, name in zip(kinds, names, strict=True)]
     line = " || char(9) || ".join(fields)
     lines = f"CAST(group_concat({line}, char(10)) || char(10) AS BLOB)"
     return f"WITH t({','.join(names)}) AS (QUERY) SELECT {lines} FROM t"
@@ -72,7 +73,7 @@ class _Sqlite(Database):
 
     def __init__(self, writer: sqlite3.Connection | None) -> None:
         self._writer = writer
-        self._writing = threading.Lock()
+        self._writing = threading.RLock()
         self._locked_out = 0.0
 
     def write(self, work: Callable[[Transaction], T], urgent: bool = False) -> T:
@@ -158,7 +159,7 @@ class SqliteFile(_Sqlite):
             elif version < schema.VERSION:
                 with sqlite_erasure.announced(self, _Transaction(writer)):
                     self.write(_set_up)
-                self._erase()
+                self._try_to_erase()
         self._prober = self._reader(wait=0)
 
     def _reader(self, wait: float = WAIT_SECONDS, careful: bool = False) -> sqlite3.Connection:
@@ -215,20 +216,27 @@ class SqliteFile(_Sqlite):
                 finally:
                     writer.execute(f"PRAGMA busy_timeout = {before}").fetchall()
 
-    def _erase(self) -> None:
+    def erase(self) -> None:
         """If it fails, the removals stay noted, and the next runtime to close tries again."""
+        with self._writing:
+            try:
+                if self._writer:
+                    sqlite_erasure.erase(self, _Transaction(self._writer))
+            except (sqlite3.Error, StoreError) as error:
+                raise StoreError(f"removed text may still be in the store's file: {error}") from None
+
+    def _try_to_erase(self) -> None:
         try:
-            if self._writer:
-                sqlite_erasure.erase(self, _Transaction(self._writer))
-        except (sqlite3.Error, StoreError) as error:
-            log(logging.WARNING, "removed text may still be in the store's file", reason=str(error))
+            self.erase()
+        except StoreError as error:
+            log(logging.WARNING, str(error))
 
     def close(self) -> None:
         with self._lending, self._probing:
             for connection in filter(None, [*self._idle, self._prober]):
                 connection.close()
             self._closed, self._idle, self._prober = True, [], None
-        self._erase()
+        self._try_to_erase()
         super().close()
 
 

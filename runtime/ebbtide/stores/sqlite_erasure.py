@@ -2,7 +2,7 @@
 
 secure_delete zeroes a row, but not the copy that moving it between pages now and then leaves in a page's
 unused space, nor its words in the search index. Only a rewrite of the file does. So each removal is noted in
-the store, and one rewrite when a runtime closes serves them all.
+the store, and one rewrite, when a runtime closes or after a redaction, serves them all.
 """
 
 import os

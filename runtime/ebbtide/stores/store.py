@@ -4,13 +4,16 @@ import secrets
 from collections.abc import Callable, Sequence
 
 from ebbtide_actors.model.errors import Conflict, StoreError
+from ebbtide_actors.model.metadata import Metadata
 from ebbtide_actors.ports import Commit, Lease, Outcome, Row, hash_settings
 
-from .commits import Committer, truncate
+from . import catalogue
+from .commits import Committer
 from .database import END, Database, T, TextOf, Transaction, ident, insert, name_hash, span, to_bytes
 from .index import Index
 from .lookup import Matches, holders, lengths, matches
 from .reading import SqlReading
+from .removal import Remover
 from .schema import DOCUMENTS
 
 _MOST_FOUND = 50
@@ -27,7 +30,8 @@ class SqlStore:
         self.read_only = read_only
         self._database, self._clock = database, clock
         self._index = Index(database, text_of)
-        self._committer = Committer(database, self._index, clock)
+        self._remover = Remover(database, self._index)
+        self._committer = Committer(database, self._remover, clock)
 
     def close(self) -> None:
         self._database.close()
@@ -42,34 +46,34 @@ class SqlStore:
         found = self._database.read(lambda s: s.fetch_many("b", "SELECT name FROM ebbtide_heads"))
         return sorted(name.decode("utf-8", "surrogatepass") for (name,) in found)
 
-    def create(self, name: str, format: str, settings: bytes) -> None:
+    def listings(self, query: catalogue.Query) -> list[catalogue.Listing]:
+        return self._database.read(lambda transaction: catalogue.find(transaction, query))
+
+    def create(self, name: str, format: str, settings: bytes, metadata: Metadata | None = None) -> None:
         self._database.write(
-            lambda transaction: self._create(transaction, name, format, 0, 0, settings=settings)
+            lambda transaction: self._create(transaction, name, format, 0, 0, metadata, settings=settings)
         )
 
     def _create(
-        self, transaction: Transaction, name: str, format: str, revision: int, length: int, **documents: bytes
+        self,
+        transaction: Transaction,
+        name: str,
+        format: str,
+        revision: int,
+        length: int,
+        metadata: Metadata | None,
+        **documents: bytes,
     ) -> int | None:
         """The new key, or None if the name is taken."""
         now, hashed = float(self._clock()), hash_settings(documents["settings"])
-        head = (
-            name_hash(name),
-            format,
-            revision,
-            revision,
-            length,
-            0,
-            0,
-            now,
-            now,
-            b"",
-            hashed,
-            to_bytes(name),
-        )
+        progress = revision, revision, length, 0, 0
+        head = name_hash(name), format, *progress, now, now, b"", hashed, b"{}", to_bytes(name)
         for key in (secrets.randbelow(_KEYS) + 1 for _ in range(_KEY_TRIES)):
             if insert(transaction, "ebbtide_heads", [(key, *head)], "ON CONFLICT DO NOTHING"):
                 rows = [(ident(key, DOCUMENTS[kind]), body) for kind, body in documents.items()]
                 insert(transaction, "ebbtide_documents", rows)
+                if metadata:
+                    catalogue.label(transaction, key, metadata)
                 self._database.reached(key, revision)
                 return key
             if SqlReading(transaction).head(name):
@@ -80,7 +84,14 @@ class SqlStore:
         return self._committer.commit(commits)
 
     def fork(
-        self, source_key: int, revision: int, new_name: str, length: int, base: bytes, settings: bytes
+        self,
+        source_key: int,
+        revision: int,
+        new_name: str,
+        length: int,
+        base: bytes,
+        settings: bytes,
+        metadata: Metadata | None = None,
     ) -> None:
         """Starts `new_name` at `revision`, with the first `length` messages that the source had then."""
 
@@ -90,7 +101,7 @@ class SqlStore:
             if not source or SqlReading(transaction).length(source_key) < length:
                 raise Conflict("the conversation was rewound or deleted while it was being forked")
             key = self._create(
-                transaction, new_name, source[0][0], revision, length, base=base, settings=settings
+                transaction, new_name, source[0][0], revision, length, metadata, base=base, settings=settings
             )
             if key is None:
                 raise Conflict("a conversation with the new id exists already")
@@ -110,40 +121,23 @@ class SqlStore:
         self._database.write(work)
 
     def delete(self, name: str) -> None:
-        """Does nothing if there is no such conversation. A lease that is held stays with its holder."""
-        database = self._database
+        """Does nothing if there is no such conversation."""
+        if self._database.write(lambda transaction: self._remover.delete(transaction, name)):
+            self._database.empty_log()
 
-        def work(transaction: Transaction) -> bool:
-            sql = f"SELECT key FROM ebbtide_heads WHERE digest = ? {database.for_update}"
-            for (key,) in transaction.fetch(sql, [name_hash(name)]):
-                truncate(transaction, database, self._index, key, 0)
-                database.words.purge(transaction, key)
-                for table in ("ebbtide_journal", "ebbtide_documents"):
-                    transaction.run(f"DELETE FROM {table} WHERE id >= ? AND id < ?", span(key))
-                for table in ("ebbtide_metadata", "ebbtide_heads"):
-                    transaction.run(f"DELETE FROM {table} WHERE key = ?", [key])
-                expired = f"SELECT digest FROM ebbtide_leases WHERE expires <= {database.now}"
-                transaction.run(
-                    f"DELETE FROM ebbtide_leases WHERE digest IN ({expired} {database.skip_locked})"
-                )
-                database.reached(key, None)
-                return True
-            return False
+    def expire(self, names: Sequence[str], idle_since: float) -> list[str | None]:
+        """Looks at as many of `names` as one short transaction has time for, and gives those it removed."""
+        return self._database.write(lambda transaction: self._remover.expire(transaction, names, idle_since))
 
-        if database.write(work):
-            database.empty_log()
+    def empty_log(self) -> None:
+        self._database.empty_log()
+
+    def erase(self) -> None:
+        self._database.erase()
 
     def acquire(self, lease: Lease, seconds: float) -> bool:
-        now = self._database.now
-        sql = (
-            f"INSERT INTO ebbtide_leases AS l VALUES (?, ?, {now} + ?) ON CONFLICT (digest) "
-            "DO UPDATE SET holder = excluded.holder, expires = excluded.expires "
-            f"WHERE l.holder = excluded.holder OR l.expires <= {now}"
-        )
-        return (
-            self._database.write(lambda transaction: transaction.run(sql, [*_lease(lease), float(seconds)]))
-            == 1
-        )
+        database = self._database
+        return database.write(lambda transaction: database.take_lease(transaction, *_lease(lease), seconds))
 
     def renew(self, leases: Sequence[Lease], seconds: float) -> None:
         held = list(map(_lease, leases))

@@ -1,4 +1,4 @@
-"""Import `store_url` into a test module to run its tests on SQLite and on PostgreSQL.
+"""A test that takes `store_url` runs on SQLite and on PostgreSQL.
 
 PostgreSQL is reached through the PG* variables that `pg_virtualenv` sets.
 """

@@ -1,0 +1,56 @@
+"""Deletes idle conversations in the background. To the actors it is one more worker on the store."""
+
+import logging
+import time
+from collections.abc import Callable
+
+import anyio
+from msgspec import Struct
+
+from ebbtide_actors.kernel.logs import log
+from ebbtide_actors.kernel.threads import Threads
+from ebbtide_actors.model.errors import Error
+from ebbtide_actors.model.metadata import UNNAMED, Metadata
+
+from .catalogue import Query
+from .store import SqlStore
+
+UNNAMED_SECONDS = 86_400
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 60.0  # seconds between two sweeps
+_REST = 2  # times as long as a transaction took, so that other writers always find the store free
+
+
+class Sweeper(Struct, frozen=True):
+    store: SqlStore
+    thread: Threads
+    clock: Callable[[], float]
+    retention: float | None
+    removed: Callable[[str], None]
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await self._sweep(UNNAMED_SECONDS, UNNAMED)
+                if self.retention:
+                    await self._sweep(self.retention, {})
+            except Error as error:
+                log(logging.WARNING, "idle conversations could not be deleted", reason=str(error))
+            await anyio.sleep(
+                min(max((self.retention or UNNAMED_SECONDS) / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+            )
+
+    async def _sweep(self, seconds: float, metadata: Metadata) -> None:
+        idle_since, after = self.clock() - seconds, None
+        while page := await self.thread.run(
+            self.store.listings, Query(metadata=metadata, idle_since=idle_since, after=after)
+        ):
+            names, after = [listing.id for listing in page], (page[-1].updated_at, page[-1].id)
+            while names:
+                started = time.monotonic()
+                outcomes = await self.thread.run(self.store.expire, names, idle_since)
+                del names[: len(outcomes)]
+                for name in filter(None, outcomes):
+                    self.removed(name)
+                await anyio.sleep(_REST * (time.monotonic() - started))
+        if after:
+            await self.thread.run(self.store.empty_log)
