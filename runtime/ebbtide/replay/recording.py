@@ -1,12 +1,14 @@
-"""Reads a saved conversation: a request body, a list of messages, JSON Lines or an export."""
+"""Reads a saved conversation: a request body, a list of messages, an export or an agent's log."""
 
+import codecs
 import gzip
 import json
 import zlib
+from itertools import pairwise
 from typing import Annotated, Any
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from ebbtide_actors.model.errors import Error
 from ebbtide_actors.model.message import Json
@@ -14,11 +16,21 @@ from ebbtide_actors.model.message import Json
 from ..formats import FORMATS
 from ..formats.anthropic import Anthropic
 from ..formats.fields import objects
-from ..formats.normalize import plain, repaired
+from ..formats.normalize import Malformed, plain, repaired
 from ..formats.openai_chat import OpenAIChat
+from .readers import READERS, find_reader
+from .readers.base import LogReader
+from .shape import sketch
+from .times import doubts, filled, seconds
 
 # Of a request body's other arguments, only these change what fits or what is kept.
-_OPTIONS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "thinking")
+_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_OPTIONS = (*_LIMITS, "thinking")
+_Count = Annotated[int, Meta(ge=0)]
+_WHAT_IS_READ = (
+    f"replay reads a request body or its messages ({', '.join(FORMATS)}), an ebbtide export, "
+    f"{', '.join(reader.name for reader in READERS[:-1])} or {READERS[-1].name}"
+)
 
 
 class BadRecording(Error, ValueError):
@@ -49,7 +61,7 @@ class _Body(Struct):
     system: Any = None
     instructions: str | None = None
     tools: list[Json] | None = None
-    times: list[float | None] | None = None
+    times: list[Any] | None = None
     window: Annotated[int, Meta(gt=0)] | None = None
     options: Json | None = None
     resources: dict[str, str] | None = None
@@ -59,7 +71,9 @@ class _Body(Struct):
 def load(data: bytes, *, format: str | None = None, model: str | None = None) -> Recording:
     """Reads a file's bytes, gzipped or not. `format` and `model` overrule the file's own."""
     try:
-        text = (gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data).decode("utf-8-sig")
+        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+        # Incremental, because a log that is still being written may end inside a character.
+        text = codecs.getincrementaldecoder("utf-8-sig")().decode(data)
     except (OSError, EOFError, zlib.error) as error:
         raise BadRecording(f"damaged gzip data: {error}") from None
     except UnicodeDecodeError as error:
@@ -67,30 +81,54 @@ def load(data: bytes, *, format: str | None = None, model: str | None = None) ->
     if not text.strip():
         raise BadRecording("the file is empty")
     try:
-        return from_json(_decode(text), format=format, model=model)
+        value, notes = _decode(text)
+        recording = from_json(value, format=format, model=model)
     except RecursionError:
         raise BadRecording("the JSON is nested too deeply") from None
+    _require_requests(recording, value)
+    return structs.replace(recording, assumptions=(*recording.assumptions, *notes))
 
 
-def _decode(text: str) -> Any:
+def _decode(text: str) -> tuple[Any, list[str]]:
     try:
-        return json.loads(text)
+        return json.loads(text), []
     except json.JSONDecodeError as error:
         if error.msg != "Extra data" or "\n" in text[: error.pos].strip():
             raise _not_json(error, error.lineno) from None
-    values = []
     # Not splitlines(): JSON strings may hold U+2028 and the like unescaped.
-    for number, line in enumerate(text.split("\n"), 1):
+    values, lines = [], text.split("\n")
+    for number, line in enumerate(lines, 1):
         try:
             if line.strip():
                 values.append(json.loads(line))
         except json.JSONDecodeError as error:
+            if values and number == len(lines) and line.startswith("{") and error.msg != "Extra data":
+                return values, [f"Line {number:,}, the last, is unfinished and is left out."]
             raise _not_json(error, number) from None
-    return values
+    return values, []
 
 
 def _not_json(error: json.JSONDecodeError, line: int) -> BadRecording:
     return BadRecording(f"not JSON at line {line}, column {error.colno}: {error.msg.removesuffix(' at')}")
+
+
+def _refusal(cause: str, found: Any) -> BadRecording:
+    return BadRecording(f"{cause}; found {sketch(found)}; {_WHAT_IS_READ}")
+
+
+def _require_requests(recording: Recording, value: Any) -> None:
+    format, roles = FORMATS[recording.format], []
+    for number, message in enumerate(recording.messages, 1):
+        try:
+            roles.append(format.parse(message).role)
+        except Malformed as fault:
+            if not any("role" in other for other in recording.messages):
+                raise _refusal("not a conversation in a known shape", value) from None
+            cause = f"message {number} is not valid {format.name}: {fault.public('message')}"
+            raise _refusal(cause, message) from None
+    is_answered = any(before != "assistant" and role == "assistant" for before, role in pairwise(roles))
+    if not is_answered and roles[-1] != "user":
+        raise _refusal(f"read as {format.name}, the file holds no request", value)
 
 
 def from_json(value: Any, *, format: str | None = None, model: str | None = None) -> Recording:
@@ -98,42 +136,69 @@ def from_json(value: Any, *, format: str | None = None, model: str | None = None
     if isinstance(raw.get("config"), dict):  # where Gemini's SDK has what a REST body has at the top
         raw = raw["config"] | raw
     try:
-        body = msgspec.convert(raw, _Body)
+        body = msgspec.convert(raw, _Body, strict=False)
     except msgspec.ValidationError as error:
-        raise BadRecording(f"not a conversation: {error}") from None
+        raise _refusal(f"not a conversation: {error}", value) from None
+    body.model, body.format = repaired(model) if model else body.model, format or body.format
+    if body.format and body.format not in FORMATS:
+        raise BadRecording(f"unknown format {body.format!r}; pass --format with one of {', '.join(FORMATS)}")
+    reader = find_reader(body.messages or [])
+    assumptions = _read_log(reader, body) if reader else []
     listed = body.messages or body.input or body.contents
     if not listed:
-        raise BadRecording("the conversation has no messages")
-    model = repaired(model) if model else body.model
-    format = format or body.format or _infer_format(body, model)
-    if format not in FORMATS:
-        raise BadRecording(f"unknown format {format!r}; pass --format with one of {', '.join(FORMATS)}")
+        raise _refusal("the conversation has no messages", value)
+    format = body.format or _infer_format(body)
     messages = [FORMATS[format].text_message("user", listed)] if isinstance(listed, str) else listed
+    times = _times(body.times, len(messages))
 
-    assumptions = []
-    if not model:
-        model = FORMATS[format].usual_model
+    model = body.model or FORMATS[format].usual_model
+    if not body.model:
         assumptions.append(f"The file names no model, so {model} stands in; --model sets another.")
-    if all(time is None for time in body.times or ()):
-        assumptions.append("The file has no times, so no pause lets the cache expire.")
 
     gemini = raw | (body.generation_config or {})
     options = {name: raw[name] for name in _OPTIONS if raw.get(name) is not None}
-    if limit := gemini.get("max_output_tokens") or gemini.get("maxOutputTokens"):
-        options[FORMATS[format].output_keys[0]] = limit
+    for name in ("maxOutputTokens", "max_output_tokens"):
+        if gemini.get(name):
+            options[FORMATS[format].output_keys[0]] = _tokens(gemini[name], name)
     instruction = gemini.get("system_instruction") or gemini.get("systemInstruction")
     return Recording(
         format=format,
         model=model,
         messages=messages,
-        times=_fill_times(body.times, len(messages)),
+        times=filled(times),
         system=body.system or body.instructions or instruction,
         tools=body.tools or [],
         window=body.window,
-        options=body.options or options,
+        options={
+            name: _tokens(option, name) if name in _LIMITS else option
+            for name, option in (body.options or options).items()
+        },
         resources=body.resources or {},
-        assumptions=tuple(assumptions),
+        assumptions=(*assumptions, *doubts(times)),
     )
+
+
+def _read_log(reader: LogReader, body: _Body) -> list[str]:
+    """Puts the log's conversation in place of its records, and returns what the report must say of it."""
+    try:
+        reader.read(body.messages or [])
+    except Malformed as fault:
+        raise BadRecording(f"read as {reader.name}, {fault.path} is not valid: {fault.problem}") from None
+    body.model, body.window = body.model or reader.main_model(), body.window or reader.window
+    body.format = body.format or reader.format_for(body.model)
+    system, body.messages, body.times = reader.written_in(FORMATS[body.format])
+    body.system = body.system or system
+    return reader.notes(FORMATS[body.format])
+
+
+def _tokens(limit: Any, name: str) -> int | None:
+    """Many writers of JSON have only one kind of number, so 1000.0 counts."""
+    try:
+        return None if limit is None else msgspec.convert(limit, _Count, strict=False)
+    except msgspec.ValidationError:
+        raise BadRecording(
+            f'"{name}" must be a whole number of tokens, not {json.dumps(limit)[:40]}'
+        ) from None
 
 
 def _admitted(field: Any, name: str) -> Any:
@@ -154,18 +219,16 @@ def _as_body(value: Any) -> Json:
         if not any(map(_holds_messages, value)):
             return {"messages": value}
         if len(value) > 1:
-            raise BadRecording("the file holds several conversations or requests; pass one at a time")
+            raise _refusal("the file holds several conversations or requests; pass one at a time", value)
         value = value[0]
     if _holds_messages(value):
         return dict(value)
-    if isinstance(value, dict) and value.keys() & {"role", "parts"}:  # JSON Lines, of one line
+    if isinstance(value, dict):  # JSON Lines, of one line
         return {"messages": [value]}
-    raise BadRecording(
-        'not a conversation: expected a list of messages, or "messages", "input" or "contents"'
-    )
+    raise _refusal("not a conversation", value)
 
 
-def _infer_format(body: _Body, model: str | None) -> str:
+def _infer_format(body: _Body) -> str:
     messages = body.messages or []
     blocks = (block for message in messages for block in objects(message.get("content")))
     items = [*messages, *blocks, *(body.tools or ())]
@@ -179,18 +242,15 @@ def _infer_format(body: _Body, model: str | None) -> str:
         return signs.pop()
     # Plain text reads the same in both of the remaining formats.
     has_system_role = any(message.get("role") in ("system", "developer") for message in messages)
-    is_claude = (model or "").startswith("claude") and not has_system_role
+    is_claude = (body.model or "").startswith("claude") and not has_system_role
     return Anthropic.name if body.system or is_claude else OpenAIChat.name
 
 
-def _fill_times(times: list[float | None] | None, length: int) -> list[float]:
-    """A message without a time follows the one before it at once."""
-    times = times or [None] * length
-    if len(times) != length:
-        raise BadRecording(f'"times" has {len(times)} items for {length} messages')
-    known = [time for time in times if time is not None]
-    filled, now = [], known[0] if known else 0.0
-    for time in times:
-        now = now if time is None else max(now, time)
-        filled.append(now)
-    return filled
+def _times(given: list[Any] | None, length: int) -> list[float | None]:
+    given = given or [None] * length
+    if len(given) != length:
+        raise BadRecording(f'"times" has {len(given)} items for {length} messages')
+    try:
+        return [seconds(time) for time in given]
+    except Malformed as fault:
+        raise BadRecording(f'"times": {fault.problem}') from None
