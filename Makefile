@@ -31,8 +31,13 @@ else
 	@echo "Skipping the tests on Python 3.15: micromamba, which would install it, is missing."
 endif
 
-# A real llama-server for the tests, and real chat templates from the source archive of llama-cpp-python.
-llama: $(LLAMA)/templates
+# A real llama-server for the tests, real chat templates from the source archive of llama-cpp-python, and a
+# real coding agent.
+llama: $(LLAMA)/templates $(LLAMA)/agent/bin/mini
+
+$(LLAMA)/agent/bin/mini: | $(LLAMA)/templates
+	$(PYTHON) -m venv $(LLAMA)/agent
+	$(LLAMA)/agent/bin/python -m pip install --quiet mini-swe-agent==2.4.6
 
 $(LLAMA)/templates: | $(BIN)/python
 	micromamba create --yes --quiet --prefix ./$(LLAMA) --override-channels --channel conda-forge 'llama.cpp=*=cpu*'

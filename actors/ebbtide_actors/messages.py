@@ -33,9 +33,10 @@ class Threshold(Changed, frozen=True):
 
 
 class Truncated(Struct, frozen=True):
-    """Messages were removed from the log."""
+    """Messages were removed from the log, or changed, from `length` on."""
 
     conversation: str
+    length: int = 0
 
 
 class Forget(Struct, frozen=True):

@@ -71,6 +71,7 @@ class Commit(Struct, frozen=True, kw_only=True):
     metadata: Metadata | None = None
     fence: Lease | None = None
     is_activity: bool = True
+    is_labelled: bool = False  # the conversation has an application's metadata
 
 
 # A range gives the indices that an earlier write with the same append key got.

@@ -16,7 +16,7 @@ from ..harness.workload import Workload
 
 _START, _OWNERS = 1_800_000_000.0, 5_000
 PAGES = (
-    "100,000 conversations of 5,000 owners, written at random times, with ids that start with the owner. "
+    "100,000 conversations of 5,000 owners, written at random times. "
     "A page has up to 100 items. One history has 100,000 messages, and its reader has not loaded it."
 )
 SWEEP = (
@@ -49,7 +49,7 @@ async def _fill(location: str, size: int) -> None:
                 owner, era = f"user-{number % _OWNERS}", "old" if times[-1] < size // 10 else "new"
                 metadata = {"owner": owner, "plan": "free" if number % 10 else "paid", "era": era}
                 store._create(
-                    transaction, f"{owner}/{number}", SETTINGS["format"], 0, 0, metadata, settings=b"{}"
+                    transaction, f"{era}/{owner}/{number}", SETTINGS["format"], 0, 0, metadata, settings=b"{}"
                 )
 
         for start in range(0, size, 5_000):
@@ -67,9 +67,10 @@ async def _pages(store: str, size: int, times: int) -> list[Row]:
         calls = {
             "latest": lambda: runtime.find(),
             "from the middle on": lambda: runtime.find(after=middle),
-            "prefix: one owner": lambda: runtime.find("user-77/"),
-            "prefix: a fiftieth": lambda: runtime.find("user-7"),
-            "prefix: a fifth": lambda: runtime.find("user-1"),
+            "prefix: one owner": lambda: runtime.find("new/user-77/"),
+            "prefix: a fiftieth": lambda: runtime.find("new/user-7"),
+            "prefix: a fifth": lambda: runtime.find("new/user-1"),
+            "prefix: the oldest tenth": lambda: runtime.find("old/"),
             "metadata: one owner": lambda: runtime.find(metadata={"owner": "user-77"}),
             "metadata: a tenth": lambda: runtime.find(metadata={"plan": "paid"}),
             "metadata: the oldest tenth": lambda: runtime.find(metadata={"era": "old"}),

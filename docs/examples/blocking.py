@@ -54,6 +54,12 @@ async def answer(runtime: ebbtide.Runtime, client: Any, chat_id: str, text: str)
 app = Flask(__name__)
 
 
+@app.errorhandler(ebbtide.InvalidMessage)
+@app.errorhandler(ebbtide.LimitExceeded)
+def refuse(error: Exception) -> tuple[dict[str, str], int]:
+    return {"error": str(error)}, 422
+
+
 @app.post("/chats/<chat_id>")
 def post_message(chat_id: str) -> dict[str, str]:
     return {"text": run(answer, chat_id, request.form["text"])}

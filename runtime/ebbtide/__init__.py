@@ -20,6 +20,7 @@ from ebbtide_actors.model.events import (
     Event,
     Lagged,
     OutputOffloaded,
+    PassedThrough,
     RequestAssembled,
     UsageRecorded,
 )
@@ -62,6 +63,7 @@ __all__ = [
     "LimitExceeded",
     "Listing",
     "OutputOffloaded",
+    "PassedThrough",
     "Policy",
     "ProgressiveCompressor",
     "Reply",

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import anyio
 import msgspec
+from anyio.lowlevel import EventLoopToken
 
 from ebbtide_actors.kernel.memory import Memory
 from ebbtide_actors.kernel.threads import Workers
@@ -85,6 +86,12 @@ class Runtime:
             raise Error("the runtime is not running; use it with `async with`")
         self._running.supervisor.check_caller()
         return self._running
+
+    def _token(self) -> EventLoopToken:
+        """For a call from another thread."""
+        if self._running is None:
+            raise Error("the runtime is not running; use it with `async with`")
+        return self._running.supervisor.token
 
     async def __aenter__(self) -> Self:
         if self._running:

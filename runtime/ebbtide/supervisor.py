@@ -21,12 +21,12 @@ from ebbtide_actors.kernel.memory import Memory, Shelf
 from ebbtide_actors.kernel.threads import Workers
 from ebbtide_actors.messages import Stop
 from ebbtide_actors.model.errors import Error
-from ebbtide_actors.model.message import Json
 from ebbtide_actors.telemetry.actor import Telemetry
 from ebbtide_actors.transcript.actor import Transcript
 from ebbtide_actors.transcript.commands import Command, Drain, Evict, Written
 
 from .assembler.render import Rendering
+from .recall.mirror import Mirror
 from .stores import SqlStore
 from .stores.expiry import Sweeper
 
@@ -60,9 +60,10 @@ class Supervisor:
         )
         # What the callers' side keeps for each conversation. No actor reads it.
         self.renderings = Shelf[str, Rendering](memory)
-        self.mirrors = Shelf[str, tuple[object, list[Json], int]](memory)
+        self.mirrors = Shelf[str, Mirror](memory)
         self.searches: WeakValueDictionary[str, anyio.Semaphore] = WeakValueDictionary()
-        self._home = os.getpid(), anyio.lowlevel.current_token().native_token
+        self.token = anyio.lowlevel.current_token()
+        self._home = os.getpid(), self.token.native_token
         self._door = anyio.Semaphore(_CALLS_IN_FLIGHT, fast_acquire=True)
         self._open = True
         # Shielded, so that cancelling the application's block leaves the actors to finish accepted writes.

@@ -50,7 +50,8 @@ async def test_two_workers_merge_their_metadata(store_url):
 
 @pytest.mark.parametrize("few", [1, 2_000], ids=["walking", "sorting"])
 async def test_filters_are_plain_text_and_combine(any_store_url, few, monkeypatch):
-    monkeypatch.setattr(catalogue, "_FEW", few)
+    monkeypatch.setattr(catalogue, "_FEW_LABELLED", few)
+    monkeypatch.setattr(catalogue, "_FEW_NAMED", few)
     clock = Clock()
     async with ebbtide.Runtime(any_store_url, clock=clock) as runtime:
         for id, owner in (("a%", "u1"), ("ab", "u1"), ("A_", "u1"), ("a_", "u2"), ("ä1", "u2"), ("b", "u1")):
@@ -83,19 +84,21 @@ async def test_writes_are_activity_and_opening_is_not():
         assert await runtime.find() == [ebbtide.Listing("a", {}, start, start + 5, 2)]
 
 
-async def test_paging_beside_writers_repeats_nothing_and_skips_nothing_idle(store_url):
+@pytest.mark.parametrize("metadata", [None, {"owner": "u1"}])
+async def test_paging_beside_writers_repeats_nothing_and_skips_nothing_idle(store_url, metadata):
     clock, chance, touched, seen = Clock(), random.Random(1), set(), []
     async with ebbtide.Runtime(store_url, clock=clock) as runtime:
         chats = []
         for number in range(60):
             clock.now += chance.choice([0, 0, 0.1])  # with ties
-            chats.append(await runtime.conversation(f"c{number}", **SETTINGS))
-        while page := await runtime.find(limit=7, after=seen[-1] if seen else None):
+            chats.append(await runtime.conversation(f"c{number}", metadata=metadata, **SETTINGS))
+        while page := await runtime.find(metadata=metadata, limit=7, after=seen[-1] if seen else None):
             seen += page
             for chat in chance.sample(chats, 4):
                 clock.now += chance.choice([-30, 0, 31])  # workers' clocks differ
                 await chat.append(HELLO)
                 touched.add(chat.id)
+        assert await runtime.find(metadata=metadata, limit=5) == await runtime.find(limit=5)
     assert len(set(ids(seen))) == len(seen) and set(ids(seen)) | touched == {chat.id for chat in chats}
 
 

@@ -1,6 +1,7 @@
 """After `redact` the text is nowhere, and the conversation goes on."""
 
 import base64
+import json
 import random
 
 import pytest
@@ -142,15 +143,58 @@ async def test_no_text_can_break_a_message(runtime, format, text):
     assert text != "4111111111111111" or text not in as_bytes(await agent.request())
 
 
-async def test_text_that_came_as_an_attachment_is_redacted(runtime):
-    agent = await Agent.open(runtime, "gemini")
-    data = base64.b64encode(f"key={SECRET}".encode()).decode()
-    await agent.chat.append(
-        {"role": "user", "parts": [{"inlineData": {"mimeType": "text/plain", "data": data}}]}
-    )
+KEY = "sk-51Hx9QmZr7&TtVb3<KpLw8+YdNe2AaGf6Uc"
+PLACES = {
+    "escaped by Go": {"role": "user", "content": KEY.replace("&", r"\u0026").replace("<", r"\u003c")},
+    "escaped by .NET, twice": {"role": "user", "content": KEY.replace("+", r"\\u002B")},
+    "after a data URL": {"role": "user", "content": f"data:text/plain;base64,aGk= fails with {KEY}"},
+    "in two blocks": {
+        "role": "user",
+        "content": [{"type": "input_text", "text": t} for t in (KEY[:20], KEY[20:])],
+    },
+    "in a shell's variables": {"type": "local_shell_call", "call_id": "c", "action": {"env": {"id": KEY}}},
+    "in logprobs": {
+        "role": "assistant",
+        "content": [
+            {"type": "output_text", "text": KEY, "logprobs": [{"token": KEY[:12]}, {"token": KEY[12:]}]}
+        ],
+    },
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+async def test_awkward_places(runtime, place):
+    agent = await Agent.open(runtime, "openai-responses")
+    await agent.chat.append(PLACES[place])
+    assert await agent.chat.redact(KEY) == 1
+    exported = json.dumps(await agent.chat.export())
+    assert "51Hx9QmZ" not in exported and "YdNe2AaG" not in exported
+
+
+@pytest.mark.parametrize("prefix", ["", "data:application/x-yaml;base64,"])
+async def test_text_that_came_as_an_attachment_is_redacted(runtime, prefix):
+    agent = await Agent.open(runtime, "openai-responses")
+    data = prefix + base64.b64encode(f"key={SECRET}".encode()).decode()
+    await agent.chat.append({"role": "user", "content": [{"type": "input_file", "file_data": data}]})
     await agent.chat.redact(SECRET)
     [message] = await agent.chat.history()
-    assert base64.b64decode(message["parts"][0]["inlineData"]["data"]) == b"key=[redacted]"
+    assert base64.b64decode(message["content"][0]["file_data"].removeprefix(prefix)) == b"key=[redacted]"
+
+
+@pytest.mark.parametrize("format", FORMATS)
+async def test_pieces_go_from_recall_answers_summaries_and_titles_but_not_from_originals(runtime, format):
+    settings = {
+        "summarizer": Summariser(f"Keys seen: {KEY[:-3]}."),
+        "metadata": {"title": f"Why? {KEY[:25]}"},
+    }
+    agent = await Agent.open(runtime, format, **settings)
+    await agent.say(f"{'lorem ' * 100}stripe {'x ' * 90}API_KEY={KEY}{' ipsum' * 100}. Ours start {KEY[:9]}.")
+    await agent.reply("", [("conversation_search", {"query": "stripe"})])
+    await agent.reply()
+    assert "Keys seen" in await folded(agent)
+    assert json.dumps(await agent.chat.export()).count(KEY[:10]) == 2
+    await agent.chat.redact(KEY)
+    assert KEY[:10] not in (left := await everything(agent)) and f"Ours start {KEY[:9]}" in left
 
 
 async def test_long_strings_that_recur_survive_redaction_and_rewinds(any_store_url):

@@ -64,25 +64,16 @@ async def test_a_sixty_step_task_in_a_small_window(Rig):
 
 @every_wire
 @pytest.mark.parametrize("stream", [False, True])
-async def test_images_and_reasoning_reach_the_model_and_replies_are_not_rewound(
-    Rig, stream, runtime, monkeypatch
-):
+async def test_images_and_reasoning_reach_the_model_and_replies_are_not_rewound(Rig, stream, runtime):
     turns = [Turn(calls=[("open_page", {"number": n}) for n in (1, 2)], reasoning="Both at once.")]
     turns += [Turn("Read.", reasoning="Done."), Turn("Yes.")]
     rig = Rig(runtime, turns, binds=True)
-    recorded, record = [], ebbtide.Conversation.record
-
-    async def remember(chat, *arguments):
-        await record(chat, *arguments)
-        recorded.append(await chat.history())
-
-    monkeypatch.setattr(ebbtide.Conversation, "record", remember)
     assert await rig.say(TASK, image=True, stream=stream) == "Read."
     assert await rig.say("Are you sure?", stream=stream) == "Yes."
 
     assert PNG in json.dumps(rig.provider.last) and "position" not in json.dumps(rig.provider.last)
     assert rig.provider.reasoning_seen == 2
-    assert len(recorded) == 3 and all(log == recorded[-1][: len(log)] for log in recorded)
+    assert (await (await runtime.get("audit"))._session.read()).epoch == 0
 
 
 @every_wire

@@ -15,7 +15,7 @@ from ebbtide.formats import FORMATS
 ORDER = {
     ebbtide_actors: "model ports kernel messages telemetry budget cache_planner transcript compactor",
     ebbtide: "providers formats tokens stores recall assembler supervisor conversation runtime standalone "
-    "__init__ integrations replay cli __main__",
+    "__init__ gateway integrations replay cli __main__",
 }
 
 

@@ -19,6 +19,7 @@ from ..model.view import Limit, Snapshot, opening_length
 _PRIOR_WEIGHT = 40  # tokens of evidence that the family's ratio is worth
 _MEMORY = 20_000  # tokens of evidence that the ratio follows
 _RATIOS = (0.5, 2.5)
+_LITTLE = 0.1  # of a view's growth: so much dropped reasoning does not spoil what the growth teaches
 _MOST_OVERHEAD = 0.25  # of the budget
 _LEAST_LIMIT = 1_024
 _RESULT_SHARE = 0.25
@@ -164,8 +165,11 @@ def calibrate(calibration: Calibration, setup: Setup, sent: Sent, reported: int)
     anchor, counted, measured = calibration.anchor, 0, 0
     if anchor is None:
         counted, measured = sent.counted, reported
-    elif anchor.generation == sent.generation and anchor.spent_reasoning == sent.spent_reasoning:
-        counted, measured = sent.counted - anchor.counted, reported - anchor.reported
+    # A changing prompt or a passing reminder edits every request, and growth teaches the ratio all the same.
+    elif 0 <= sent.generation - anchor.generation <= 2:
+        dropped = setup.forgets_reasoning * (sent.spent_reasoning - anchor.spent_reasoning)
+        if abs(dropped) <= _LITTLE * (sent.counted - anchor.counted):
+            counted, measured = sent.counted - anchor.counted - dropped, reported - anchor.reported
     weight, ratio = 0.0, 0.0
     if counted > 0 and measured > 0:
         # The first figure mixes the ratio with the provider's fixed overhead, so it counts for little.

@@ -32,6 +32,8 @@ class _Work:
         self.running, self.forgotten = 0, False
         self.settlers: list[Promise[bool]] = []
         self.folding, self.summarising = anyio.Lock(), anyio.CancelScope()
+        self.summarising_upto = 0
+        self.announced = -1  # the compactions before the one announced, which may take many generations
 
 
 class _Folded(Struct, frozen=True):
@@ -71,7 +73,7 @@ class Compactor(Actor[Message]):
                 self._spawn(work, Task.DEMAND, partial(self._on_demand, work, message))
             case _Report():
                 self._reported(message)
-            case Truncated(name) if name in self._work:
+            case Truncated(name, length) if name in self._work and length < self._work[name].summarising_upto:
                 self._work[name].summarising.cancel()
             case Forget(name) if name in self._work:
                 self._work[name].forgotten, self._work[name].cause = True, None
@@ -110,10 +112,11 @@ class Compactor(Actor[Message]):
     def _start(self, work: _Work, task: Task, cause: Compact) -> None:
         snapshot, setup = cause.snapshot, cause.session.setup
         match task:
-            case Task.ANNOUNCE:
+            case Task.ANNOUNCE if cause.trigger != "threshold" or work.announced != snapshot.compactions:
+                work.announced = snapshot.compactions
                 self._publish(CompactionStarted(work.name, cause.trigger, gauge(snapshot, setup).tokens))
             case Task.SUMMARY:
-                work.summarising = anyio.CancelScope()
+                work.summarising, work.summarising_upto = anyio.CancelScope(), jobs.settled_view(snapshot)[1]
                 self._spawn(work, task, partial(self._summarise, work, cause, work.summarising))
             case Task.STANDBY:
                 self._spawn(work, task, partial(self._folder.stand_by, snapshot, setup))

@@ -109,6 +109,12 @@ class CacheMissed(Event, frozen=True):
     cause: str
 
 
+class PassedThrough(Event, frozen=True):
+    """The gateway sent a request on as it came, for `reason`. `conversation` is its name, if any."""
+
+    reason: str
+
+
 class Lagged(Event, frozen=True):
     """The subscriber fell behind and lost its oldest events."""
 

@@ -20,6 +20,7 @@ Kind = Literal["system", "user", "reply", "late", "note", "checkpoint", "evidenc
 
 FRAMING = 4  # tokens that a provider puts round a message or a result
 _BYTES_PER_STEP, _BYTES_PER_VIEW = 4_000, 20_000
+_CUTS_KEPT = 64
 _LABEL = 30  # tokens of the tag round a call or result that is shown as text
 
 
@@ -154,7 +155,7 @@ class Summary(Struct, frozen=True):
     """A model's narrative of the log up to, and not including, message `upto`."""
 
     upto: int
-    generation: int
+    compactions: int  # before the one that it was written for; -1 if more pieces were to follow
     text: str
 
 
@@ -186,7 +187,8 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     trail: bytes = b""  # their marks; see `transcript.trail`
     metadata: Metadata = {}
     length: int = 0  # of the log
-    epoch: int = 0  # counts rewinds
+    epoch: int = 0  # counts rewinds and redactions
+    cuts: tuple[int, ...] = ()  # for the latest of them, how many messages stayed as they were
     generation: int = 0  # counts edits of the view other than growth
     edited: int = 0  # the revision of the latest such edit
     replied: int = 0  # the revision of the latest reply
@@ -225,6 +227,14 @@ class Snapshot(Struct, frozen=True, kw_only=True):
             edited=self.revision + 1,
             **changes,
         )
+
+    def cut_at(self, length: int) -> "Snapshot":
+        return structs.replace(self, epoch=self.epoch + 1, cuts=(*self.cuts[1 - _CUTS_KEPT :], length))
+
+    def keeps(self, length: int, epoch: int) -> bool:
+        """Whether the first `length` messages are still those of that epoch."""
+        since = self.epoch - epoch
+        return since == 0 or (0 < since <= len(self.cuts) and min(self.cuts[-since:]) >= max(length, 1))
 
     @property
     def weight(self) -> int:

@@ -10,10 +10,14 @@ from msgspec import Struct
 from ..kernel.logs import is_wanted, log
 from ..kernel.mailbox import Actor
 from ..model.errors import Error
-from ..model.events import CompactionApplied, CompactionFailed, Event
+from ..model.events import CompactionApplied, CompactionFailed, Event, PassedThrough
 from .subscription import Subscription
 
-_LEVELS: dict[type[Event], int] = {CompactionFailed: logging.WARNING, CompactionApplied: logging.INFO}
+_LEVELS: dict[type[Event], int] = {
+    CompactionFailed: logging.WARNING,
+    PassedThrough: logging.WARNING,
+    CompactionApplied: logging.INFO,
+}
 
 
 class _Subscribed(Struct, frozen=True):

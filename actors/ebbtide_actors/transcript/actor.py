@@ -215,7 +215,7 @@ class Transcript(Actor[Command | Evict | Drain | _Resumed]):
         if isinstance(result, Loaded):
             self._hold(slot, result)
             if result.snapshot.epoch != before.epoch:
-                self._to_budget(Truncated(slot.name))
+                self._to_budget(Truncated(slot.name, result.snapshot.cuts[-1]))
             for event in change.events:
                 self._publish(event)
             length = result.snapshot.length

@@ -48,6 +48,7 @@ class Fork(Question[Written], frozen=True):
     new_name: str
     length: int | None
     own_metadata: Metadata = field(default_factory=dict)  # the copy gets the application's anyway
+    epoch: int | None = None  # in which `length` was measured
 
 
 class Delete(Question[Written], frozen=True):

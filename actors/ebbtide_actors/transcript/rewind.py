@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import structs
 
-from ..model.message import Call
+from ..model.errors import Conflict
+from ..model.message import Call, Json
 from ..model.metadata import shown
 from ..model.reasoning import edited
 from ..model.setup import Setup
@@ -19,13 +20,16 @@ from .records import count_entries
 
 def fork(store: Store, source: Snapshot, command: Fork) -> None:
     setup, length = command.session.setup, command.length
+    if command.epoch is not None and not (source.key and source.keeps(length or 0, command.epoch)):
+        raise Conflict("the conversation was rewound or deleted while it was being forked")
     copy = source if length in (None, source.length) else rewound(store, source, setup, length or 0)
     copy = structs.replace(copy, meter=Meter(copy.meter.calibration))  # the spend stays with the source
     base, metadata = encode_base(copy, setup.tokenizer), shown(source.metadata) | command.own_metadata
     store.fork(source.key, source.revision, command.new_name, copy.length, base, setup.settings, metadata)
 
 
-def rewound(store: Store, snapshot: Snapshot, setup: Setup, length: int) -> Snapshot:
+def rewound(store: Store, snapshot: Snapshot, setup: Setup, length: int, asks_anew: bool = False) -> Snapshot:
+    """`asks_anew` where the same write will add a user's message."""
     if not isinstance(length, int) or not 0 <= length <= snapshot.length:
         raise ValueError(f"length must be a whole number from 0 to {snapshot.length}, not {length!r}")
     told = [item for item in (*snapshot.superseded, snapshot.summary) if item and item.upto <= length]
@@ -34,8 +38,10 @@ def rewound(store: Store, snapshot: Snapshot, setup: Setup, length: int) -> Snap
     if not length:
         limit = structs.replace(limit, tokens=None) if limit else None
         meter = structs.replace(meter, calibration=structs.replace(meter.calibration, anchor=None))
-    start = structs.replace(snapshot, epoch=snapshot.epoch + 1, length=length, meter=meter, limit=limit)
-    start = structs.replace(start, summary=summary, superseded=tuple(told), lessons={})
+    start = structs.replace(snapshot.cut_at(length), length=length, meter=meter, limit=limit)
+    start = structs.replace(
+        start, summary=summary, superseded=tuple(told), lessons=_lessons(snapshot, length)
+    )
     if not length:
         return start.with_steps((), digest=b"", folded=0, narrated=0, compacted_to=0, deferred=())
     start = structs.replace(start, deferred=(*snapshot.deferred, *_deferred_again(snapshot, length)))
@@ -43,13 +49,22 @@ def rewound(store: Store, snapshot: Snapshot, setup: Setup, length: int) -> Snap
     tells_too_much = length < max(snapshot.folded, snapshot.narrated)
     # A checkpoint leaves out the current request for as long as a user message follows it.
     lacks_request = snapshot.folded and _holds_request(snapshot.steps) and not _holds_request(steps)
-    if tells_too_much or lacks_request:
+    if tells_too_much or (lacks_request and not asks_anew):
         result = store.read(lambda reading: _rebuilt(reading, start, setup))
         gone = set(start.deferred) - _calls(result.steps)
     else:
         result = start.with_steps(steps)
         gone = _calls(snapshot.steps) - _calls(steps)
     return structs.replace(result, deferred=tuple(call for call in start.deferred if call not in gone))
+
+
+def _lessons(snapshot: Snapshot, length: int) -> dict[str, Json]:
+    """Less what they say of messages that are going."""
+    return {
+        server: lesson | {"pictures_from": length} if lesson.get("pictures_from", 0) > length else lesson
+        for server, lesson in snapshot.lessons.items()
+        if length
+    }
 
 
 def _calls(steps: Iterable[Step]) -> set[Call]:

@@ -68,9 +68,9 @@ class Call(Struct):
     void: bool = False
 
 
-class Summary(Struct):
+class Summary(Struct, rename={"compactions": "generation"}):
     upto: int
-    generation: int
+    compactions: int
     text: str
 
 
@@ -161,6 +161,7 @@ class Snapshot(Struct, rename={"fingerprints": "frame"}):
     meter: Meter
     lessons: dict[str, dict[str, Any]] = {}
     attempts: Attempts | None = None
+    cuts: tuple[int, ...] = ()
 
 
 class Base(Struct):

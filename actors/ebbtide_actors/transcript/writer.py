@@ -8,6 +8,7 @@ from msgspec import structs
 
 from ..kernel.threads import Batches, T, Workers, attempt
 from ..model.errors import Conflict
+from ..model.metadata import shown
 from ..model.setup import Setup
 from ..model.view import Snapshot
 from ..ports import Base, Commit, Head, Outcome, Store, hash_settings
@@ -54,6 +55,7 @@ class Writer:
             metadata=change.metadata,
             fence=change.fence,
             is_activity=change.settings is None or change.metadata is not None,
+            is_labelled=bool(head.metadata and shown(head.metadata)),
         )
         head = structs.replace(
             head,

@@ -4,6 +4,7 @@ import argparse
 import re
 from importlib.metadata import version
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from ..formats import FORMATS
 from ..replay import POLICIES
@@ -21,14 +22,28 @@ def parser() -> argparse.ArgumentParser:
 
     command("demo", "watch a scripted agent outgrow its window; needs no key, file or network")
 
+    serve = command("serve", "keep any client of a provider's API inside its window, as a proxy")
+    serve.add_argument(
+        "--upstream", type=_upstream, required=True, metavar="URL", help="the provider's base URL"
+    )
+    serve.add_argument("--port", type=_port, default=8787, metavar="N", help="default: %(default)s")
+    serve.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
+    serve.add_argument("--store", default="ebbtide-gateway.db", metavar="S", help="default: %(default)s")
+    serve.add_argument("--window", type=_tokens, metavar="N", help="default: each model's")
+    serve.add_argument("--policy", choices=POLICIES, default="default")
+    serve.add_argument("--workers", type=_ordinal, default=1, metavar="N", help="default: %(default)s")
+    serve.add_argument("--provider", metavar="NAME", help="where the URL does not tell, as behind a proxy")
+    serve.add_argument("--summarize", action="store_true", help="have the upstream's model write summaries")
+    serve.add_argument("--retention", type=_seconds, metavar="TIME", help="delete what is idle this long")
+
     replay = command("replay", "play a saved conversation through the runtime, against a simulated provider")
     replay.add_argument(
         "file",
         metavar="FILE",
-        help="a request body, a list of messages, JSON Lines or an export; - for stdin",
+        help="a request body, a list of messages, an export or an agent's log; - for stdin",
     )
     replay.add_argument("--window", type=_tokens, metavar="N", help="default: the file's, else the model's")
-    replay.add_argument("--format", choices=FORMATS, help="default: inferred from the file")
+    replay.add_argument("--format", choices=FORMATS, help="default: inferred; a log is converted to it")
     replay.add_argument("--model", metavar="M", help="default: the file's")
     replay.add_argument("--policy", choices=POLICIES, default="default")
     replay.add_argument(
@@ -90,3 +105,16 @@ def _seconds(text: str) -> float:
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([smhd]?)", text)):
         raise argparse.ArgumentTypeError(f"expected seconds, or a time such as 15m, 12h or 30d, not {text!r}")
     return float(match[1]) * {"m": 60, "h": 3_600, "d": 86_400}.get(match[2], 1)
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65_535:
+        raise argparse.ArgumentTypeError(f"expected a port from 0 to 65535, not {text!r}")
+    return int(text)
+
+
+def _upstream(text: str) -> str:
+    parts = urlsplit(text)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.query or "@" in parts.netloc:
+        raise argparse.ArgumentTypeError("expected an http:// or https:// URL, with no credential or query")
+    return text

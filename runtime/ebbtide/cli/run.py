@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from inspect import iscoroutinefunction
 
 import anyio
 
@@ -21,7 +22,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     status = 0
     try:
-        anyio.run(import_module(f".{args.command}", __package__).run, args)
+        command = import_module(f".{args.command}", __package__).run
+        if iscoroutinefunction(command):
+            anyio.run(command, args)
+        else:  # it has event loops of its own
+            command(args)
         sys.stdout.flush()
     except* KeyboardInterrupt:
         status = 130

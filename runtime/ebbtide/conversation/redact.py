@@ -13,15 +13,17 @@ from ebbtide_actors.compactor.planning import plan
 from ebbtide_actors.kernel.threads import paced
 from ebbtide_actors.model import previews
 from ebbtide_actors.model.errors import InvalidMessage
-from ebbtide_actors.model.message import OWN_TEXT, Entry, Shown
-from ebbtide_actors.model.metadata import OWN, Update
+from ebbtide_actors.model.message import OWN_TEXT, Call, Entry, Shown
+from ebbtide_actors.model.metadata import OWN, Update, merged
 from ebbtide_actors.model.reasoning import edited
 from ebbtide_actors.model.view import Answer, Snapshot, Step, Summary, pin_tokens
 from ebbtide_actors.transcript.changes import Change
+from ebbtide_actors.transcript.edits import answers
 
 from ..formats.normalize import measured, plain
 from ..formats.scrub import Scrubber
 from ..recall.log_reader import LogReader
+from ..recall.tools import RECALL_NAMES
 from .session import Session
 from .stored_settings import Settings, decode_settings, encode_settings
 
@@ -52,12 +54,19 @@ async def redact(session: Session, text: str) -> tuple[Session, int]:
 
 def _settings(settings: Settings, scrubber: Scrubber) -> Settings:
     return structs.replace(
-        settings, system=scrubber.message(settings.system), resources=scrubber.data(settings.resources)
+        settings,
+        system=scrubber.message(settings.system),
+        resources=scrubber.data(settings.resources),
+        tools=scrubber.message(settings.tools),
+        options=scrubber.message(settings.options),
     )
 
 
 def _metadata(metadata: Update, scrubber: Scrubber) -> dict[str, str]:
-    return {k: v if k.startswith(OWN) else scrubber.text(v) for k, v in metadata.items() if v is not None}
+    """Thoroughly, since a title is often the start of a message."""
+    given, thorough = merged({}, metadata), scrubber.thorough()
+    own = {key: value for key, value in given.items() if key.startswith(OWN)}
+    return own | {scrubber.text(key): thorough.text(value) for key, value in given.items() if key not in own}
 
 
 class _Redaction:
@@ -72,6 +81,7 @@ class _Redaction:
         )
         self._log = LogReader(session.supervisor.store, snapshot, session.setup)
         self._replaced: dict[int, Entry] = {}
+        self._recalls: list[Call] = []  # their answers quote the log in snippets and pages
         self.held = 0
 
     def change(self) -> Change | None:
@@ -98,14 +108,17 @@ class _Redaction:
             return None
         # Sealed reasoning may hold the text, and the model can read it.
         steps = [step.changed(stripped=True) if step.has_reasoning else step for step in view.steps]
-        view = self._with_new_checkpoint(edited(view, steps, setup, epoch=seen.epoch + 1))
+        view = self._with_new_checkpoint(edited(view.cut_at(0), steps, setup))
         replaced = list(self._replaced.values())
         return Change(
             rewrite=view, replaced=replaced, metadata=view.metadata, settings=encode_settings(settings)
         )
 
     def _revise(self, old: Entry) -> None:
-        wire, stamp = self._scrubber.message(old.message.wire), old.stamp
+        self._recalls += [call for call in old.message.calls if call.name in RECALL_NAMES]
+        is_recalled = any(answers(result, call) for result in old.message.results for call in self._recalls)
+        scrubber = self._scrubber.thorough() if is_recalled and self.held else self._scrubber
+        wire, stamp = scrubber.message(old.message.wire), old.stamp
         stamp = structs.replace(stamp, metadata=stamp.metadata and _metadata(stamp.metadata, self._scrubber))
         holds = wire != old.message.wire
         self.held += holds
@@ -128,14 +141,14 @@ class _Redaction:
 
     def _step(self, step: Step) -> Step:
         entries = tuple(self._replaced.get(entry.index, entry) for entry in step.entries)
-        answers, shown = tuple(map(self._answer, step.answers)), step.shown
+        answered, shown = tuple(map(self._answer, step.answers)), step.shown
         if shown and entries != step.entries and any(entry.stamp.redacted for entry in entries):
             longest = max(entries, key=lambda entry: entry.size)
             shown = self._preview(longest, OWN_TEXT, shown)
         elif shown and (text := self._scrubber.text(shown.text)) != shown.text:
             shown = Shown(text, self._setup.count(text))
-        is_same = (entries, answers, shown) == (step.entries, step.answers, step.shown)
-        return step if is_same else step.changed(entries=entries, answers=answers, shown=shown)
+        is_same = (entries, answered, shown) == (step.entries, step.answers, step.shown)
+        return step if is_same else step.changed(entries=entries, answers=answered, shown=shown)
 
     def _answer(self, answer: Answer) -> Answer:
         if not answer.entry or not (entry := self._replaced.get(answer.entry.index)):
@@ -145,7 +158,7 @@ class _Redaction:
         )
 
     def _summary(self, summary: Summary) -> Summary:
-        return structs.replace(summary, text=self._scrubber.text(summary.text))
+        return structs.replace(summary, text=self._scrubber.thorough().text(summary.text))
 
     def _with_new_checkpoint(self, view: Snapshot) -> Snapshot:
         written = [at for at, step in enumerate(view.steps) if step.kind in ("checkpoint", "evidence")]

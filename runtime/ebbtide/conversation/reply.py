@@ -10,7 +10,7 @@ from msgspec import Struct, structs
 from ebbtide_actors.messages import Lessons, Measure
 from ebbtide_actors.model.errors import Conflict
 from ebbtide_actors.model.events import Event, UsageRecorded
-from ebbtide_actors.model.message import Call, Entry, Stamp
+from ebbtide_actors.model.message import Call, Entry, Message, Stamp
 from ebbtide_actors.model.reasoning import is_stale
 from ebbtide_actors.model.usage import Meter, Report, Sent, Usage
 from ebbtide_actors.model.view import Snapshot
@@ -84,7 +84,16 @@ class _Answered(Conflict):
 
 
 async def record(session: Session, request: Request, response: Response) -> Reply:
-    """Under the settings that the request was made with, whichever handle records it."""
+    return (await store_reply(session, request, response))[0]
+
+
+async def store_reply(
+    session: Session, request: Request, response: Response, alone: bool = False
+) -> tuple[Reply, Snapshot]:
+    """Under the settings that the request was made with, whichever handle records it.
+
+    `alone` where a message that came meanwhile is another caller's, and must not be recalled for this one.
+    """
     receipt = receipt_of(request, session)
     name, setup, wire, sent = session.name, receipt.session.setup, receipt.session.wire, receipt.sent
     report, now = response.report, session.supervisor.clock()
@@ -101,6 +110,8 @@ async def record(session: Session, request: Request, response: Response) -> Repl
         lost = grew_from(snapshot.trail, receipt.trail, snapshot.revision - sent.revision) is False
         if (snapshot.key, snapshot.epoch) != (receipt.key, sent.epoch) or lost:
             raise Conflict("the conversation was rewound, deleted or restored after this request was made")
+        if alone and snapshot.length != sent.length:
+            raise Conflict("another list has been followed since this request was made")
         if snapshot.replied > sent.revision:
             raise _Answered
         meter = snapshot.meter
@@ -116,12 +127,7 @@ async def record(session: Session, request: Request, response: Response) -> Repl
             stamps[:1] = [structs.replace(stamp, output=lessons.output) for stamp in stamps[:1]]
         change = changes.append(snapshot, name, setup, arrivals, stamps)
         if recalled:  # the ids of calls that came without one are known only now
-            calls = [
-                call
-                for entry in change.entries
-                for call in entry.message.calls
-                if call.name in RECALL_NAMES and not call.void
-            ]
+            calls = _recall_calls([entry.message for entry in change.entries], void)
             results = [
                 wire.admit(wire.format.result_message(call, *answered), "recall")
                 for call, answered in zip(calls, recalled, strict=True)
@@ -134,14 +140,11 @@ async def record(session: Session, request: Request, response: Response) -> Repl
 
     with suppress(_Answered):
         written = await session.write(decide)
-        return _reply(
-            written.snapshot,
-            wire,
-            response,
-            written.change.entries[: len(arrivals)] if written.change else (),
-        )
+        entries = written.change.entries[: len(arrivals)] if written.change else ()
+        return _reply(written.snapshot, wire, response, entries), written.snapshot
     log = await session.log()
-    return _reply(log.snapshot, wire, response, await session.in_thread(_repeated, log, sent, arrivals))
+    entries = await session.in_thread(_repeated, log, sent, arrivals)
+    return _reply(log.snapshot, wire, response, entries), log.snapshot
 
 
 def _void_calls(response: Response, arrivals: Sequence[Arrival]) -> list[tuple[int, ...]]:
@@ -156,15 +159,19 @@ def _void_calls(response: Response, arrivals: Sequence[Arrival]) -> list[tuple[i
     return [tuple(at for at, call in enumerate(a.message.calls) if is_void(call)) for a in arrivals]
 
 
+def _recall_calls(messages: Sequence[Message], void: Sequence[tuple[int, ...]]) -> list[Call]:
+    return [
+        call
+        for message, positions in zip(messages, void, strict=True)
+        for at, call in enumerate(message.calls)
+        if call.name in RECALL_NAMES and at not in positions
+    ]
+
+
 async def _recall(
     session: Session, wire: Wire, arrivals: Sequence[Arrival], void: Sequence[tuple[int, ...]]
 ) -> list[tuple[str, bool]]:
-    calls = [
-        call
-        for arrival, positions in zip(arrivals, void, strict=True)
-        for at, call in enumerate(arrival.message.calls)
-        if call.name in RECALL_NAMES and at not in positions
-    ]
+    calls = _recall_calls([arrival.message for arrival in arrivals], void)
     if not calls or not wire.answers_recall:
         return []
     log = await session.log()

@@ -28,7 +28,8 @@ async def rewind(session: Session, length: int) -> None:
 def replacement(session: Session, seen: Snapshot, length: int, arrivals: Sequence[Arrival]) -> Change:
     """The log cut at `length` and filled again, as one write. Blocks."""
     setup, store, folded_calls = session.setup, session.supervisor.store, list[Call]()
-    shorter = rewound(store, seen, setup, length)
+    asks_anew = any(arrival.message.role == "user" and arrival.message.rest for arrival in arrivals)
+    shorter = rewound(store, seen, setup, length, asks_anew)
     # Once the view differs from the caller's list, reasoning that was signed elsewhere is void.
     stamps = [Stamp(session.supervisor.clock(), stale=is_stale(seen, setup, 0))] * len(arrivals)
     while True:  # each round finds the call of one more result

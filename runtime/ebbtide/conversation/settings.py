@@ -31,6 +31,10 @@ _LONG_CALL_SECONDS = 3600
 _REQUEST_FRAMING, _TOOL_FRAMING = 8, 8
 
 
+class UnknownWindow(ValueError):
+    pass
+
+
 def checked(given: Settings) -> Settings:
     """Plain JSON throughout, without the caller's cache markers."""
     format = find_format(given.format)
@@ -78,7 +82,7 @@ def build_setup(settings: Settings, tokenizer: str, count: Counter) -> tuple[Set
     demands = traits.demands.but(format.demands(traits) | stated(settings.rules))
     window = settings.window or find_window(model, provider, listing)
     if not window:
-        raise ValueError(f"the context window of the model {model!r} is unknown; pass window=")
+        raise UnknownWindow(f"the context window of the model {model!r} is unknown; pass window=")
     options = dict(settings.options)
     limits = [options[key] for key in format.output_keys if options.get(key) is not None]
     if not all(isinstance(limit, int) and limit >= 0 for limit in limits):

@@ -19,7 +19,7 @@ E = TypeVar("E")
 Retry = Callable[[Request, Any], Awaitable[tuple[Request, AsyncIterable[E]] | None]]
 
 _SAVE_SECONDS, _CLOSE_SECONDS = 30, 5
-_MISSHAPEN = (LookupError, TypeError, AttributeError)
+MISSHAPEN = (LookupError, TypeError, AttributeError)
 # By name, since the HTTP libraries are the application's and not ours to import.
 _BROKEN_CONNECTION = {
     *("OSError", "EOFError", "TransportError", "APIConnectionError", "StreamError", "ClientPayloadError"),
@@ -99,7 +99,7 @@ class Stream(Generic[E]):
             raise
         try:
             self._feed(event)
-        except _MISSHAPEN as error:
+        except MISSHAPEN as error:
             raise self._foreign() from error
         if self._accumulator.error and await self._starts_over():
             return await self.__anext__()
@@ -124,7 +124,7 @@ class Stream(Generic[E]):
         self._ended = True
         try:
             response = self._response()
-        except _MISSHAPEN as error:
+        except MISSHAPEN as error:
             raise self._foreign() from error
         with anyio.fail_after(_SAVE_SECONDS, shield=True):
             self._reply = await record(self._session, self._request, response)

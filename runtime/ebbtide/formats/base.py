@@ -126,6 +126,8 @@ class Format(ABC):
     parts_key: ClassVar[str] = "content"
     has_containers: ClassVar[bool] = False  # a request names the one in which its code is running
     takes_media_in_results: ClassVar[bool] = True
+    takes_bare_text: ClassVar[bool] = False  # in place of the list of messages
+    pairs_by_name: ClassVar[bool] = False  # a result finds a call that has no id
     user_first: ClassVar[bool] = False  # and no system messages in front
     call_id_pattern: ClassVar[str] = r"[\s\S]+"
     unstreamed_output: ClassVar[int | None] = None  # past this limit, its SDK wants a stream or a timeout

@@ -123,7 +123,7 @@ class Gemini(Format):
     usual_model = "gemini-2.5-pro"
     implied_type = "part"
     parts_key = "parts"
-    user_first = True
+    user_first = pairs_by_name = True
 
     def parse(self, message: Json) -> Message:
         role, content = need_role(message, _ROLES) if message.get("role") else "user", Content()

@@ -141,6 +141,8 @@ def _key(key: Any) -> str:
 
 
 def _simplified(item: Any) -> Any:
+    if isinstance(item, msgspec.Raw):
+        return decoded(item, "message")
     if hasattr(item, "model_dump") and not isinstance(item, type):
         return dump(item)
     if isinstance(item, enum.Enum):

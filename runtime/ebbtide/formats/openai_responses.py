@@ -91,6 +91,7 @@ class OpenAIResponses(OpenAIFormat):
         options=BY_API_KEY,
     )
     messages_key = "input"
+    takes_bare_text = True
     output_keys = ("max_output_tokens",)
     owned_keys = ("model", "input", "instructions", "tools", "previous_response_id", "conversation")
     cache_keys = ("parallel_tool_calls", "text", "reasoning")

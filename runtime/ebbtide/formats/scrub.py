@@ -3,40 +3,71 @@
 import base64
 import json
 import re
+from collections.abc import Iterator
+from copy import copy
 from typing import Any
 
 from .fields import as_json
 
 _MARKS = ("[redacted]", "***")
 _HANDLE = re.compile(r"trh_[0-9a-f]{8,14}")
-# A protocol's own strings. The media's bytes are among them, unless they are text.
+_PIECE = 8  # characters; fewer tell little, and stand in other words too
 _STRUCTURAL = re.compile(
-    r"role|type|status|name|namespace|toolset_name|tool_name|id|\w+_id|detail|format|phase|execution|outcome"
-    r"|media_type|mime_?type|data|result|(?:thought_?)?signature|encrypted_\w+|fingerprint|language",
-    re.IGNORECASE,
+    r"role|type|status|name|namespace|toolset_name|tool_name|detail|format|phase|execution|outcome|language"
+    r"|id|(?:call|tool_call|tool_use|tool|file|container|approval_request)_id|media_type|mime_?[tT]ype"
+    r"|result|(?:thought_?)?[sS]ignature|encrypted_\w+|fingerprint"
 )
-_FREE = ("input", "args", "response", "arguments", "metadata")  # under these, every key and value is content
-_TEXT_TYPE = re.compile(r"text/|application/(?:json|xml|yaml)")
-_TEXT_URL = re.compile(rf"data:(?:{_TEXT_TYPE.pattern})[^,]*;base64,")
+# Under these, every key and value is content.
+_FREE = ("input", "args", "response", "arguments", "metadata", "env", "attributes")
+_BASE64 = re.compile(r"(data:[^,\s]*;base64,)?([\w+/\-\r\n]*=*)", re.ASCII)
+_ESCAPES = {"\n": "n", "\r": "r", "\t": "t", "\b": "b", "\f": "f"}
 
 
-def _spellings(text: str) -> set[str]:
-    """As it may stand in JSON that is itself a string."""
-    escaped = {json.dumps(text, ensure_ascii=only_ascii)[1:-1] for only_ascii in (True, False)}
-    return {text, *escaped, *(spelling.replace("/", "\\/") for spelling in escaped)}
+def _spellings(character: str) -> str:
+    """A pattern for it, also as any encoder writes it in JSON, and in JSON that is itself a string."""
+    if character.isascii() and character.isalnum():
+        return character
+    units = re.findall("....", character.encode("utf-16-be").hex())
+    forms = [re.escape(character), "".join(rf"\\{{1,4}}u(?i:{unit})" for unit in units)]
+    if character in '"/\\' or character in _ESCAPES:
+        forms.insert(0, r"\\{1,7}" + _ESCAPES.get(character, re.escape(character)))
+    return f"(?:{'|'.join(forms)})"
+
+
+def _said(value: Any) -> Iterator[str]:
+    if isinstance(value, dict) and isinstance(value.get("text"), str):
+        yield value["text"]
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _said(item)
 
 
 class Scrubber:
     def __init__(self, text: str) -> None:
-        spellings = {twice for once in _spellings(text) for twice in _spellings(once)}
-        self._spellings = sorted(spellings, key=len, reverse=True)
+        self._pattern = re.compile("".join(map(_spellings, text)))
+        self._pieces = {text[at : at + _PIECE] for at in range(len(text) - _PIECE + 1)}
         self._mark = next(mark for mark in _MARKS if text not in mark)
+        self._takes_pieces = False
         self.handles: dict[str, str] = {}  # a handle holds a checksum of its text, so it changes too
 
     def text(self, text: str) -> str:
-        for spelling in self._spellings:
-            text = text.replace(spelling, self._mark)
+        text = self._pattern.sub(self._mark, text)
+        text = self._without_pieces(text) if self._takes_pieces else text
         return _HANDLE.sub(lambda old: self.handles.get(old[0], old[0]), text) if self.handles else text
+
+    def thorough(self) -> "Scrubber":
+        """For what was made from the original, and may have cut the text anywhere: its pieces go too."""
+        other = copy(self)
+        other._takes_pieces = True
+        return other
+
+    def _without_pieces(self, text: str) -> str:
+        kept, end = list[str](), 0
+        for at in range(len(text) - _PIECE + 1):
+            if text[at : at + _PIECE] in self._pieces:
+                kept += [text[end:at], self._mark] if at > end or not kept else []
+                end = at + _PIECE
+        return "".join((*kept, text[end:]))
 
     def data(self, value: Any) -> Any:
         """Any JSON, keys and numbers too."""
@@ -58,41 +89,47 @@ class Scrubber:
             return scrubbed
 
     def message(self, value: Any) -> Any:
-        """A message, or any part of one."""
+        """Or a tool, a system prompt or options. A stream may have split the text between two blocks."""
+        scrubbed = self._part(value)
+        is_split = len(texts := list(_said(scrubbed))) > 1 and self._pattern.search("".join(texts))
+        return self.thorough()._part(scrubbed) if is_split else scrubbed
+
+    def _part(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: self._field(value, key) for key in value}
+            scrubbed = {key: self._field(value, key) for key in value}
+            return scrubbed | {"logprobs": []} if value.get("logprobs") and scrubbed != value else scrubbed
         if isinstance(value, list):
-            return [self.message(item) for item in value]
+            return [self._part(item) for item in value]
         if not isinstance(value, str):
             return value
-        if url := _TEXT_URL.match(value):
-            return url[0] + self._base64(value[url.end() :])
-        return value if value.startswith("data:") and ";base64," in value[:100] else self.text(value)
+        return self._file(value) if value.startswith("data:") else self.text(value)
 
     def _field(self, holder: dict[str, Any], key: str) -> Any:
         value = holder[key]
         if key in _FREE:
             return self.arguments(value) if isinstance(value, str) else self.data(value)
+        if isinstance(value, str) and key in ("data", "file_data"):
+            is_sealed = "thinking" in str(holder.get("type")) or "reasoning" in str(holder.get("type"))
+            return (
+                value
+                if is_sealed
+                else self.text(value)
+                if holder.get("type") == "text"
+                else self._file(value)
+            )
         if not isinstance(value, str) or not _STRUCTURAL.fullmatch(key):
-            return self.message(value)
-        if key == "name" and holder.get("role") in (
-            "user",
-            "assistant",
-        ):  # a speaker's, which has no brackets
-            return value if self.text(value) == value else "redacted"
-        mime = next((holder[name] for name in ("media_type", "mimeType", "mime_type") if name in holder), "")
-        if key == "data" and _TEXT_TYPE.match(str(mime)):
-            return self.text(value) if holder.get("type") == "text" else self._base64(value)
-        return value
+            return self._part(value)
+        is_speaker = key == "name" and holder.get("role") in ("user", "assistant")  # which takes no brackets
+        return "redacted" if is_speaker and self.text(value) != value else value
 
-    def _base64(self, encoded: str) -> str:
+    def _file(self, given: str) -> str:
+        """Base64 that holds text is redacted, whatever type it claims. Other bytes stay."""
+        if not (parts := _BASE64.fullmatch(given)):
+            return self.text(given)
         try:
-            text = base64.urlsafe_b64decode(encoded + "==").decode(errors="surrogateescape")
+            text = base64.urlsafe_b64decode(parts[2] + "==").decode()
         except ValueError:
-            return self.text(encoded)
+            return given
         scrubbed = self.text(text)
-        return (
-            encoded
-            if scrubbed == text
-            else base64.b64encode(scrubbed.encode(errors="surrogateescape")).decode()
-        )
+        is_same = scrubbed == text or text.startswith("%PDF")
+        return given if is_same else (parts[1] or "") + base64.b64encode(scrubbed.encode()).decode()

@@ -7,11 +7,23 @@ from typing import Any, TypedDict, TypeVar
 from weakref import WeakValueDictionary
 
 import anyio
+from msgspec import structs
 
 import ebbtide
+from ebbtide_actors.model.usage import Report
 
+from ..conversation import stored_settings
+from ..conversation.follow import OVERTAKEN, TRIES, request_for
+from ..conversation.recover import recover
+from ..conversation.reply import store_reply
+from ..conversation.session import Session
 from ..formats import FORMATS
+from ..formats.base import Response
+from ..formats.normalize import checked_id
+from ..providers.catalog import UNKNOWN
+from ..providers.prices import find_listing
 from ..providers.rules import AS_GIVEN
+from ._runs import Run, place
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -33,7 +45,7 @@ class Settings(TypedDict, total=False):
 class Prompt:
     """A model call as the framework would make it. `tools` are names, descriptions and parameters."""
 
-    conversation: str
+    run: Run
     model: str
     system: str | None
     tools: Sequence[Json]
@@ -47,18 +59,25 @@ class Prompt:
 class Attempt:
     """One try at a model call, with a request that fits."""
 
-    chat: ebbtide.Conversation
+    session: Session
     request: ebbtide.Request
     number: int
 
-    async def record(self, response: Json) -> None:
-        # The framework owns the history: a reply that lost a race is still its to keep, and to sync later.
+    async def record(self, messages: list[Json], report: Report | None, model: str | None = None) -> None:
+        """`model` is the one that answered, where that is not the one that was asked."""
+        if model:
+            wire = structs.replace(self.session.wire, listing=find_listing(model, UNKNOWN))
+            priced = structs.replace(
+                self.session, wire=wire, setup=structs.replace(self.session.setup, model=model)
+            )
+            self.request._receipt = structs.replace(self.request._receipt, session=priced)
+        # The framework owns the history: a reply that lost a race is still its to keep, and to bring later.
         with suppress(ebbtide.Conflict):
-            await self.chat.record(self.request, response)
+            await store_reply(self.session, self.request, Response(messages, None, report), alone=True)
 
     async def overflowed(self, error: Exception) -> bool:
         """True if the provider found the request too long, and a smaller one is worth sending."""
-        return self.number < _OVERFLOW_RETRIES and await self.chat.recover(self.request, error)
+        return self.number < _OVERFLOW_RETRIES and await recover(self.session, self.request, error)
 
 
 class Bridge:
@@ -68,12 +87,19 @@ class Bridge:
         self._runtime, self._format, self._settings = runtime, format, settings
         self._locks: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
 
+    @property
+    def wants_hour_cache(self) -> bool:
+        return "policy" in self._settings and self._settings["policy"].cache_ttl == "1h"
+
     async def prepare(self, prompt: Prompt, number: int = 0) -> Attempt:
-        chat = await self._open(prompt)
-        # Two runs may branch from one history. Each must get the view of the messages that it synced.
-        async with self._locks.setdefault(prompt.conversation, anyio.Lock(fast_acquire=True)):
-            await chat.sync(prompt.messages, rewind=True)
-            return Attempt(chat, await chat.request(), number)
+        session = await self._open(prompt)
+        # Without it, runs that start together would keep taking the conversation from each other.
+        async with self._locks.setdefault(session.name, anyio.Lock(fast_acquire=True)):
+            for _ in range(TRIES):
+                placed = await place(session, prompt.run, list(prompt.messages))
+                if placed and (request := await request_for(*placed, stream=False)):
+                    return Attempt(placed[0], request, number)
+        raise ebbtide.Conflict(OVERTAKEN)
 
     async def call(self, prompt: Prompt, send: Callable[[Attempt], Awaitable[T]]) -> tuple[Attempt, T]:
         """Sends the prompt's view, and a smaller one after an overflow."""
@@ -86,21 +112,16 @@ class Bridge:
                     raise
             attempt = await self.prepare(prompt, attempt.number + 1)
 
-    async def recall(self, conversation: str, name: str, arguments: Any) -> str:
-        chat = await self._runtime.get(conversation)
-        return await chat.recall(name, arguments) if chat else "Nothing is stored for this conversation."
-
-    async def _open(self, prompt: Prompt) -> ebbtide.Conversation:
+    async def _open(self, prompt: Prompt) -> Session:
         settings, format = self._settings, FORMATS[self._format]
         options = {
             format.output_keys[-1]: settings.get("max_output_tokens", prompt.max_output_tokens),
             "thinking": prompt.thinking,
         }
-        return await self._runtime.conversation(
-            prompt.conversation,
+        given = stored_settings.Settings(
             format=self._format,
             model=settings.get("model", prompt.model),
-            provider="unknown",  # the framework speaks to the provider, and places its own cache markers
+            provider="unknown",  # the framework speaks to the provider, and places the cache markers
             window=settings.get("window", prompt.window),
             options={key: value for key, value in options.items() if value is not None},
             system=prompt.system,
@@ -109,7 +130,9 @@ class Bridge:
                 for tool in prompt.tools
             ],
             policy=settings.get("policy", ebbtide.Policy()),
-            summarizer=settings.get("summarizer"),
             recall=False,
             rules=AS_GIVEN,  # the view is mapped back to the framework's messages, one for one
         )
+        summarizer = settings.get("summarizer") or self._runtime._summarizer
+        name = checked_id(prompt.run.conversation, "the conversation's id")
+        return await self._runtime._sessions.open(name, given, prompt.run.metadata, summarizer=summarizer)

@@ -5,7 +5,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, SystemMessage, ToolMessage
 
-import ebbtide
+from ebbtide_actors.model.usage import Report, Usage
 
 from . import _mirror
 from ._bridge import Json
@@ -42,12 +42,13 @@ def mirror_of(message: AnyMessage) -> Json:
     return _mirror.reply(parts, calls, "\n".join(thoughts) if reasons else None)
 
 
-def usage_of(message: AIMessage) -> ebbtide.Usage | None:
-    if not (usage := message.usage_metadata):
+def report_of(message: AIMessage) -> Report | None:
+    if not (usage := message.usage_metadata) or not usage["input_tokens"]:
         return None
-    details = usage.get("input_token_details", {})
-    read, written = details.get("cache_read") or 0, details.get("cache_creation") or 0
-    return ebbtide.Usage(usage["input_tokens"], usage["output_tokens"], read, written)
+    details: Json = {key: value or 0 for key, value in usage.get("input_token_details", {}).items()}
+    short, long = (details.get(f"ephemeral_{ttl}_input_tokens", 0) for ttl in ("5m", "1h"))
+    cached = details.get("cache_read", 0), max(details.get("cache_creation", 0), short + long)
+    return Report(Usage(usage["input_tokens"], usage["output_tokens"], *cached), usage["input_tokens"], long)
 
 
 def restored(item: _mirror.Kept | _mirror.Added, originals: Sequence[AnyMessage]) -> AnyMessage:

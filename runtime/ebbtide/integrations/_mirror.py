@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import ebbtide
 from ebbtide_actors.model.origin import NOT_A_PERSON
 
 from ._bridge import Attempt, Json
@@ -73,21 +72,6 @@ def numbered(mirrors: Iterable[Json], start: int = 0) -> list[Json]:
     return [{**mirror, _TAG: [{"position": position}]} for position, mirror in enumerate(mirrors, start)]
 
 
-def response(mirror: Json, position: int, usage: ebbtide.Usage | None) -> Json:
-    """A completion whose message equals the mirror that the next step will sync."""
-    [message] = numbered([mirror], position)
-    stop = "tool_calls" if "tool_calls" in mirror else "stop"
-    body: Json = {"choices": [{"index": 0, "message": message, "finish_reason": stop}]}
-    if usage and usage.input_tokens:
-        cache = {"cached_tokens": usage.cache_read_tokens, "cache_write_tokens": usage.cache_write_tokens}
-        body["usage"] = {
-            "prompt_tokens": usage.input_tokens,
-            "completion_tokens": usage.output_tokens,
-            "prompt_tokens_details": cache,
-        }
-    return body
-
-
 @dataclass(frozen=True)
 class Kept:
     """One of the framework's messages. For a result, `preview` takes the place of its content."""
@@ -113,8 +97,6 @@ def view(attempt: Attempt, mirrors: Sequence[Json], system: str | None) -> Itera
     for shown in attempt.request.params["messages"]:
         position = shown[_TAG][0]["position"] if _TAG in shown else None
         if position is not None:
-            if position >= len(mirrors):
-                raise ebbtide.Conflict("another process is running an agent on this conversation")
             mirror = mirrors[position]
             ids = (call["id"] for call in shown.get("tool_calls", ()))
             calls.update(zip(ids, mirror.get("tool_calls", ()), strict=False))

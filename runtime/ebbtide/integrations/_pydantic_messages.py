@@ -7,7 +7,7 @@ from itertools import groupby
 
 from pydantic_ai import messages as m
 
-import ebbtide
+from ebbtide_actors.model.usage import Report, Usage
 
 from . import _mirror
 from ._bridge import Json
@@ -90,11 +90,11 @@ def mirror_of_reply(response: m.ModelResponse) -> Json:
     return _mirror.reply(parts, calls, "\n".join(thoughts) if reasons else None)
 
 
-def usage_of(response: m.ModelResponse) -> ebbtide.Usage:
-    usage = response.usage
-    return ebbtide.Usage(
-        usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens
-    )
+def report_of(response: m.ModelResponse) -> Report | None:
+    given = response.usage
+    usage = Usage(given.input_tokens, given.output_tokens, given.cache_read_tokens, given.cache_write_tokens)
+    long = given.details.get("ephemeral_1h_input_tokens", 0)
+    return Report(usage, usage.input_tokens, long) if usage.input_tokens else None
 
 
 def _only_answers(request: m.ModelRequest, before: m.ModelMessage) -> bool:

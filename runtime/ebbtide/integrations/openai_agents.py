@@ -4,15 +4,19 @@ It wraps the agent's model. The SDK's input filter would be less to write, but i
 errors, and agents that run as tools inherit it, which would mix their items into this conversation.
 """
 
-import json
+import os
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import AsyncExitStack
+from copy import copy
 from typing import Any, TypeVar, Unpack
+from uuid import uuid4
 
 import ebbtide
 
+from ..formats.fields import inclusive_report
+from ..gateway.extras import needs_extra
 from ._bridge import Attempt, Bridge, Json, Prompt, Settings
-from ._extras import needs_extra
+from ._runs import Run, recall, release
 
 with needs_extra("openai-agents"):
     from agents import (
@@ -28,6 +32,7 @@ with needs_extra("openai-agents"):
         ModelRetryAdviceRequest,
         ModelSettings,
         MultiProvider,
+        RunContextWrapper,
         Tool,
         TResponseInputItem,
         Usage,
@@ -41,6 +46,8 @@ __all__ = ["with_ebbtide"]
 
 Context = TypeVar("Context")
 
+_FORMAT, _PROCESS = "openai-responses", uuid4().hex
+
 
 def with_ebbtide(
     agent: Agent[Context],
@@ -52,7 +59,7 @@ def with_ebbtide(
 ) -> Agent[Context]:
     """A copy of `agent` for one conversation, whose model calls stay inside the window.
 
-    The run's items and its session stay whole.
+    The run's items and its session stay whole. Agents that it hands off to are copied likewise.
 
     Args:
         agent: Left as it is.
@@ -64,36 +71,78 @@ def with_ebbtide(
     ebbtide's errors, such as `StoreError` and `WindowTooSmall`, end the run. A cancelled run loses nothing:
     the next one starts from the framework's own messages.
     """
-    model = agent.model
-    if not isinstance(model, Model):
-        model = (model_provider or MultiProvider()).get_model(model)
-    bridge = Bridge(runtime, "openai-responses", settings)
-    return agent.clone(
-        model=_FittedModel(model, bridge, conversation_id),
-        model_settings=agent.model_settings,  # or the defaults for a named model would be lost
-        tools=[
-            *agent.tools,
-            *(_recall_tool(tool, bridge, conversation_id) for tool in ebbtide.recall_tools()),
-        ],
+    return _Fitter(runtime, conversation_id, Bridge(runtime, _FORMAT, settings), model_provider).fit(
+        agent, True
     )
 
 
-def _recall_tool(tool: Json, bridge: Bridge, conversation: str) -> FunctionTool:
-    async def recall(context: ToolContext[Any], arguments: str) -> str:
-        try:
-            parsed = json.loads(arguments or "{}")
-        except ValueError:
-            return "The arguments are not valid JSON."
-        return await bridge.recall(conversation, tool["name"], parsed)
+class _Instructions(str):
+    """Tells the model's wrapper which run is calling. The SDK hands a model nothing else of the run."""
 
-    return FunctionTool(
-        tool["name"], tool["description"], tool["parameters"], recall, strict_json_schema=False
-    )
+    token: str
+
+
+def _token(context: RunContextWrapper[Any]) -> str:
+    """A run's contexts all share its usage."""
+    return f"{_PROCESS} {os.getpid()} {id(context.usage)}"
+
+
+class _Fitter:
+    """Makes the copies of agents for one conversation."""
+
+    def __init__(
+        self, runtime: ebbtide.Runtime, conversation: str, bridge: Bridge, models: ModelProvider | None
+    ) -> None:
+        self.runtime, self.conversation, self.bridge, self._models = runtime, conversation, bridge, models
+        self._copies: dict[int, tuple[Agent[Any], Agent[Any]]] = {}
+        self.stand_in: str | None = None  # the token, once an input filter has replaced the instructions
+
+    def fit(self, agent: Agent[Any], is_first: bool = False) -> Agent[Any]:
+        if id(agent) in self._copies:
+            return self._copies[id(agent)][1]
+        if isinstance(model := agent.model, _FittedModel):
+            return agent
+        if not isinstance(model, Model):
+            self._models = self._models or (MultiProvider() if is_first else None)
+            if not self._models:
+                raise UserError(f"ebbtide cannot resolve the model of {agent.name!r}: pass model_provider=")
+            model = self._models.get_model(model)
+
+        async def instructions(context: RunContextWrapper[Any], _: Agent[Any]) -> str:
+            text = _Instructions(await agent.get_system_prompt(context) or "")
+            text.token = _token(context)
+            return text
+
+        fitted = agent.clone(
+            model=_FittedModel(model, self),
+            instructions=instructions,
+            model_settings=agent.model_settings,  # or the defaults for a named model would be lost
+            tools=[*agent.tools, *map(self._recall_tool, ebbtide.recall_tools())],
+        )
+        self._copies[id(agent)] = agent, fitted
+        return fitted
+
+    def handoff(self, given: Handoff[Any, Any]) -> Handoff[Any, Any]:
+        async def invoke(context: RunContextWrapper[Any], arguments: str) -> Any:
+            return self.fit(await given.on_invoke_handoff(context, arguments))
+
+        fitted = copy(given)
+        fitted.on_invoke_handoff = invoke
+        return fitted
+
+    def _recall_tool(self, tool: Json) -> FunctionTool:
+        async def answer(context: ToolContext[Any], arguments: str) -> str:
+            run = Run(self.conversation, self.stand_in or _token(context))
+            return await recall(self.runtime, run, tool["name"], arguments or "{}")
+
+        return FunctionTool(
+            tool["name"], tool["description"], tool["parameters"], answer, strict_json_schema=False
+        )
 
 
 class _FittedModel(Model):
-    def __init__(self, inner: Model, bridge: Bridge, conversation: str) -> None:
-        self._inner, self._bridge, self._conversation = inner, bridge, conversation
+    def __init__(self, inner: Model, fitter: _Fitter) -> None:
+        self._inner, self._fitter, self._bridge = inner, fitter, fitter.bridge
 
     async def get_response(self, *args: Any, **kwargs: Any) -> ModelResponse:
         call = _by_name(args, kwargs)
@@ -101,8 +150,29 @@ class _FittedModel(Model):
         attempt, response = await self._bridge.call(
             prompt, lambda attempt: self._inner.get_response(**_fitted(call, attempt))
         )
-        await attempt.record(_response(response.to_input_items(), response.usage))
+        await self._record(attempt, prompt.run, response.to_input_items(), response.usage)
         return response
+
+    async def _record(
+        self,
+        attempt: Attempt,
+        run: Run,
+        output: Sequence[TResponseInputItem],
+        usage: Usage | ResponseUsage | None,
+    ) -> None:
+        counts = usage and {
+            "input_tokens": usage.input_tokens,
+            "output_tokens": usage.output_tokens,
+            "input_tokens_details": usage.input_tokens_details.model_dump(exclude_none=True),
+        }
+        report = (
+            inclusive_report(counts, "input_tokens", "output_tokens")
+            if usage and usage.input_tokens
+            else None
+        )
+        await attempt.record(_items(output), report)
+        if not any("call_id" in item for item in output):
+            await release(self._fitter.runtime, run)
 
     async def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[TResponseStreamEvent]:
         call = _by_name(args, kwargs)
@@ -115,14 +185,15 @@ class _FittedModel(Model):
                     stack.push_async_callback(events.aclose)
                 return events, await anext(events, None)
 
-            attempt, (events, event) = await self._bridge.call(self._prompt(**call), start)
+            prompt = self._prompt(**call)
+            attempt, (events, event) = await self._bridge.call(prompt, start)
             finished: list[TResponseOutputItem] = []
             while event is not None:
                 if event.type == "response.output_item.done":
                     finished.append(event.item)
                 elif event.type == "response.completed":  # some backends leave its output empty
                     output = ModelResponse(event.response.output or finished, Usage(), None)
-                    await attempt.record(_response(output.to_input_items(), event.response.usage))
+                    await self._record(attempt, prompt.run, output.to_input_items(), event.response.usage)
                 yield event
                 event = await anext(events, None)
 
@@ -151,10 +222,16 @@ class _FittedModel(Model):
         ]
         if output_schema and not output_schema.is_plain_text():  # counted as a tool, which it resembles
             specs.append(("final_output", "", output_schema.json_schema()))
+        # In place, for the runner picks from this very list. An agent's own may grow after it is copied.
+        handoffs[:] = map(self._fitter.handoff, handoffs)
+        if not isinstance(system_instructions, _Instructions):
+            self._fitter.stand_in = self._fitter.stand_in or uuid4().hex
         return Prompt(
-            conversation=self._conversation,
+            run=Run(
+                self._fitter.conversation, self._fitter.stand_in or getattr(system_instructions, "token", "")
+            ),
             model=str(getattr(self._inner, "model", type(self._inner).__name__)),
-            system=system_instructions,
+            system=str.__str__(system_instructions) if system_instructions else None,
             tools=[
                 {"name": name, "description": about, "parameters": schema} for name, about, schema in specs
             ],
@@ -201,14 +278,3 @@ def _fitted(call: Json, attempt: Attempt) -> Json:
 def _items(items: Sequence[Any]) -> list[Json]:
     """The runner drops an empty status when it replays an item, and a reply must sync as it was recorded."""
     return [{k: v for k, v in item.items() if k != "status" or v is not None} for item in items]
-
-
-def _response(output: Sequence[TResponseInputItem], usage: Usage | ResponseUsage | None) -> Json:
-    body: Json = {"status": "completed", "output": _items(output)}
-    if usage and usage.input_tokens:
-        body["usage"] = {
-            "input_tokens": usage.input_tokens,
-            "output_tokens": usage.output_tokens,
-            "input_tokens_details": usage.input_tokens_details.model_dump(exclude_none=True),
-        }
-    return body

@@ -58,6 +58,8 @@ def refusal_in(error: Any) -> str:
     chain = [error]  # frameworks wrap the SDK's exception
     while (cause := getattr(chain[-1], "__cause__", None)) and len(chain) < _CAUSES:
         chain.append(cause)
+    if group := next((link for link in chain if isinstance(link, BaseExceptionGroup)), None):
+        return " ".join(map(refusal_in, group.exceptions[:_CAUSES]))  # one for each model that was tried
     statuses = [_status(link) for link in chain]
     text = " ".join(f"{link} {_body(link)}"[:20_000] for link in chain)
     if any(status in (401, 403, 429) for status in statuses) or _THROTTLED.search(text):

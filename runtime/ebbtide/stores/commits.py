@@ -158,6 +158,8 @@ class Committer:
             values += [commit.key for commit in commits]
         if transaction.run(sql, values) != len(commits):
             raise _Mismatch
+        if labelled := [commit.key for commit in commits if commit.is_labelled]:
+            catalogue.touch(transaction, labelled)
         keys = [
             (c.key, name_hash(c.append_key), *((c.rows[0].index, c.rows[-1].index + 1) if c.rows else (0, 0)))
             for c in commits

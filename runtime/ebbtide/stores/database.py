@@ -65,13 +65,18 @@ class Database(ABC):
         An urgent write waits for no connection.
         """
 
-    def take_lease(self, transaction: Transaction, digest: bytes, holder: bytes, seconds: float) -> bool:
+    def take_leases(
+        self, transaction: Transaction, digests: Sequence[bytes], holder: bytes, seconds: float
+    ) -> list[bytes]:
+        """Those that were free, or the holder's already."""
+        rows = ",".join([f"(?, ?, {self.now} + ?)"] * len(digests))
         sql = (
-            f"INSERT INTO ebbtide_leases AS l VALUES (?, ?, {self.now} + ?) ON CONFLICT (digest) "
+            f"INSERT INTO ebbtide_leases AS l VALUES {rows} ON CONFLICT (digest) "
             "DO UPDATE SET holder = excluded.holder, expires = excluded.expires "
-            f"WHERE l.holder = excluded.holder OR l.expires <= {self.now}"
+            f"WHERE l.holder = excluded.holder OR l.expires <= {self.now} RETURNING digest"
         )
-        return transaction.run(sql, [digest, holder, float(seconds)]) == 1
+        values = [value for digest in digests for value in (digest, holder, float(seconds))]
+        return [digest for (digest,) in transaction.fetch(sql, values)]
 
     def is_current(self, key: int, revision: int, trail: bytes) -> bool:
         return False
@@ -79,8 +84,8 @@ class Database(ABC):
     def reached(self, key: int, revision: int | None) -> None:
         """Within a write: the conversation reaches `revision`, or with None it is deleted."""
 
-    def removing(self, transaction: Transaction, key: int) -> None:
-        """Within a write: text of this conversation is being removed, and must not outlive the runtime."""
+    def removing(self, transaction: Transaction, *keys: int) -> None:
+        """Within a write: text of these conversations is being removed, and must not outlive the runtime."""
 
     def empty_log(self) -> None:
         """Drops the old pages that the database's own log holds, if that takes no waiting."""

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 import anyio
 from msgspec import Struct
@@ -12,11 +12,12 @@ from ebbtide_actors.kernel.threads import Threads
 from ebbtide_actors.model.errors import Error
 from ebbtide_actors.model.metadata import UNNAMED, Metadata
 
-from .catalogue import Query
+from .catalogue import Listing, Query
 from .store import SqlStore
 
 UNNAMED_SECONDS = 86_400
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 60.0  # seconds between two sweeps
+_ROWS_AT_ONCE, _ROWS_BESIDE = 200, 10  # in a transaction, and in a conversation beside its messages
 _REST = 2  # times as long as a transaction took, so that other writers always find the store free
 
 
@@ -44,13 +45,22 @@ class Sweeper(Struct, frozen=True):
         while page := await self.thread.run(
             self.store.listings, Query(metadata=metadata, idle_since=idle_since, after=after)
         ):
-            names, after = [listing.id for listing in page], (page[-1].updated_at, page[-1].id)
-            while names:
+            after = page[-1].updated_at, page[-1].id
+            for names in _batches(page):
                 started = time.monotonic()
-                outcomes = await self.thread.run(self.store.expire, names, idle_since)
-                del names[: len(outcomes)]
-                for name in filter(None, outcomes):
+                for name in await self.thread.run(self.store.expire, names, idle_since):
                     self.removed(name)
                 await anyio.sleep(_REST * (time.monotonic() - started))
         if after:
             await self.thread.run(self.store.empty_log)
+
+
+def _batches(page: Sequence[Listing]) -> Iterator[list[str]]:
+    """Each is one transaction, for which other writes wait."""
+    names, rows = list[str](), 0
+    for listing in page:
+        names.append(listing.id)
+        if (rows := rows + listing.messages + _ROWS_BESIDE) >= _ROWS_AT_ONCE:
+            yield names
+            names, rows = [], 0
+    yield from [names] * bool(names)

@@ -1,15 +1,12 @@
 """Takes messages and whole conversations out of the store, within the caller's transaction."""
 
-import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ebbtide_actors.kernel.leases import TURN
 from ebbtide_actors.model.metadata import PARENT
 
-from .database import Database, Transaction, name_hash, span
+from .database import Database, Transaction, marks, name_hash, span
 from .index import Index
-
-_SWEEP_SECONDS = 0.003  # in one transaction, for which other writes wait
 
 
 class Remover:
@@ -33,41 +30,49 @@ class Remover:
 
     def delete(self, transaction: Transaction, name: str) -> bool:
         """With the conversations that it is the parent of. A lease that is held stays with its holder."""
-        database, heads = self._database, "SELECT key, name FROM ebbtide_heads"
-        found = transaction.fetch(f"{heads} WHERE digest = ? {database.for_update}", [name_hash(name)])
+        database, heads = self._database, "SELECT key, indexed, name FROM ebbtide_heads"
         children = f"{heads} WHERE key IN (SELECT key FROM ebbtide_labels WHERE digest = ?)"
-        for key, _ in found:
-            self._remove(transaction, key, purge=True)
+        found = transaction.fetch(f"{heads} WHERE digest = ? {database.for_update}", [name_hash(name)])
+        for key, indexed, _ in found:
+            self._remove(transaction, {key: indexed})
+            database.words.purge(transaction, key)
         found += (young := transaction.fetch(f"{children} {database.for_update}", [name_hash(PARENT, name)]))
-        for _, child in young:
+        for *_, child in young:
             self.delete(transaction, child.decode())
         expired = f"SELECT digest FROM ebbtide_leases WHERE expires <= {database.now}"
         transaction.run(f"DELETE FROM ebbtide_leases WHERE digest IN ({expired} {database.skip_locked})")
         return bool(found)
 
-    def expire(self, transaction: Transaction, names: Sequence[str], idle_since: float) -> list[str | None]:
-        """For the first few of `names`: the name if it was removed, or None if it is in use after all."""
-        database, deadline = self._database, time.monotonic() + _SWEEP_SECONDS
-        idle = "SELECT key, indexed FROM ebbtide_heads WHERE digest = ? AND updated_at <= ? "
-        idle += database.skip_locked
-        outcomes: list[str | None] = []
-        for name in names:
-            turn, found = name_hash(name, TURN), transaction.fetch(idle, [name_hash(name), float(idle_since)])
-            # With the turn in hand, nobody can start one until this transaction has ended.
-            if is_free := bool(found) and database.take_lease(transaction, turn, b"expiry", 0):
-                self._remove(transaction, found[0][0], purge=bool(found[0][1]))
-                transaction.run("DELETE FROM ebbtide_leases WHERE digest = ?", [turn])
-            outcomes.append(name if is_free else None)
-            if time.monotonic() > deadline:
-                break
-        return outcomes
+    def expire(self, transaction: Transaction, names: Sequence[str], idle_since: float) -> list[str]:
+        """Removes those that are still idle and in no turn, and gives their names."""
+        database = self._database
+        sql = f"SELECT key, indexed, name FROM ebbtide_heads WHERE digest IN {marks(len(names))}"
+        idle = transaction.fetch_many(
+            "iib",
+            f"{sql} AND updated_at + 0 <= ? {database.skip_locked}",
+            [*map(name_hash, names), float(idle_since)],
+        )
+        turns = {name_hash(name.decode(), TURN): (key, indexed, name.decode()) for key, indexed, name in idle}
+        # With a turn in hand, nobody can start one until this transaction has ended.
+        if not turns or not (taken := database.take_leases(transaction, sorted(turns), b"expiry", 0)):
+            return []
+        self._remove(transaction, {key: indexed for key, indexed, _ in map(turns.__getitem__, taken)})
+        transaction.run(f"DELETE FROM ebbtide_leases WHERE digest IN {marks(len(taken))}", taken)
+        return [turns[digest][2] for digest in taken]
 
-    def _remove(self, transaction: Transaction, key: int, purge: bool) -> None:
-        self.truncate(transaction, key, 0)
-        if purge:
-            self._database.words.purge(transaction, key)
-        for table in ("ebbtide_journal", "ebbtide_documents"):
-            transaction.run(f"DELETE FROM {table} WHERE id >= ? AND id < ?", span(key))
-        for table in ("ebbtide_labels", "ebbtide_heads"):
-            transaction.run(f"DELETE FROM {table} WHERE key = ?", [key])
-        self._database.reached(key, None)
+    def _remove(self, transaction: Transaction, indexed: Mapping[int, int]) -> None:
+        """`indexed` has the conversations' keys, each with how many messages the search index holds."""
+        keys = list(indexed)
+        self._database.removing(transaction, *keys)
+        for key in filter(indexed.get, keys):
+            self._index.truncate(transaction, key, 0)
+        where, bounds = (
+            " OR ".join(["id >= ? AND id < ?"] * len(keys)),
+            [id for key in keys for id in span(key)],
+        )
+        for table in ("messages", "journal", "documents"):
+            transaction.run(f"DELETE FROM ebbtide_{table} WHERE {where}", bounds)
+        for table in ("blobs", "append_keys", "labels", "heads"):
+            transaction.run(f"DELETE FROM ebbtide_{table} WHERE key IN {marks(len(keys))}", keys)
+        for key in keys:
+            self._database.reached(key, None)

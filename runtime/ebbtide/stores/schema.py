@@ -28,8 +28,14 @@ TABLES = {
         metadata {bytes} NOT NULL,
         name {bytes} NOT NULL
     )""",
-    # A digest of each key and value of the metadata, by which conversations are found.
-    "labels": "(key {int} NOT NULL, digest {bytes} NOT NULL, PRIMARY KEY (key, digest)){clustered}",
+    # A digest of each key and value of the metadata, by which conversations are found. An application's
+    # labels repeat the time of the head, so that their index is in the order of a listing.
+    "labels": """(
+        key {int} NOT NULL,
+        digest {bytes} NOT NULL,
+        at DOUBLE PRECISION,
+        PRIMARY KEY (key, digest)
+    ){clustered}""",
     "messages": """(
         id {int} {unclustered_key},
         revision {int} NOT NULL,
@@ -62,7 +68,10 @@ TABLES = {
     ){clustered}""",
     "indexed": "(id {int} PRIMARY KEY, length {int} NOT NULL, checksum {int} NOT NULL)",
 }
-_INDEXES = {"heads": {"activity": "updated_at, name", "name": "name"}, "labels": {"digest": "digest, key"}}
+_INDEXES = {
+    "heads": {"activity": "updated_at, name", "name": "name, updated_at"},
+    "labels": {"digest": "digest, at, key"},
+}
 
 
 def create_tables(transaction: Transaction, types: Mapping[str, str], names: Iterable[str] = TABLES) -> None:

@@ -202,8 +202,8 @@ class SqliteFile(_Sqlite):
         finally:
             self._probing.release()
 
-    def removing(self, transaction: Transaction, key: int) -> None:
-        sqlite_erasure.note_removal(transaction, key)
+    def removing(self, transaction: Transaction, *keys: int) -> None:
+        sqlite_erasure.note_removal(transaction, *keys)
 
     def empty_log(self) -> None:
         """Waiting out a long reader would hold up every other write."""

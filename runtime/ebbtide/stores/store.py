@@ -125,8 +125,7 @@ class SqlStore:
         if self._database.write(lambda transaction: self._remover.delete(transaction, name)):
             self._database.empty_log()
 
-    def expire(self, names: Sequence[str], idle_since: float) -> list[str | None]:
-        """Looks at as many of `names` as one short transaction has time for, and gives those it removed."""
+    def expire(self, names: Sequence[str], idle_since: float) -> list[str]:
         return self._database.write(lambda transaction: self._remover.expire(transaction, names, idle_since))
 
     def empty_log(self) -> None:
@@ -136,8 +135,10 @@ class SqlStore:
         self._database.erase()
 
     def acquire(self, lease: Lease, seconds: float) -> bool:
-        database = self._database
-        return database.write(lambda transaction: database.take_lease(transaction, *_lease(lease), seconds))
+        database, (digest, holder) = self._database, _lease(lease)
+        return bool(
+            database.write(lambda transaction: database.take_leases(transaction, [digest], holder, seconds))
+        )
 
     def renew(self, leases: Sequence[Lease], seconds: float) -> None:
         held = list(map(_lease, leases))

@@ -52,22 +52,27 @@ class FakeProvider:
     def events(self, params, turn=None):
         return list(replies.STREAMS[self.format](self.respond(params, turn), params))
 
-    def client(self):
+    def transport(self):
+        import httpx2
+
+        return httpx2.MockTransport(self._serve)
+
+    def client(self, http=None, key="fake"):
         """The real async SDK client, answered in process."""
         import httpx2
 
-        http = httpx2.AsyncClient(transport=httpx2.MockTransport(self._serve), trust_env=False)
+        http = http or httpx2.AsyncClient(transport=self.transport(), trust_env=False)
         url = "https://provider.invalid"
         if self.format == GEMINI:
             from google import genai
 
             options = {"base_url": url, "httpx_async_client": http, "retry_options": {"attempts": 1}}
-            return genai.Client(api_key="fake", vertexai=False, http_options=options).aio
+            return genai.Client(api_key=key, vertexai=False, http_options=options).aio
         if self.format == ANTHROPIC:
             from anthropic import AsyncAnthropic as Client
         else:
             from openai import AsyncOpenAI as Client
-        return Client(api_key="fake", base_url=url, http_client=http, max_retries=0, timeout=60)
+        return Client(api_key=key, base_url=url, http_client=http, max_retries=0, timeout=60)
 
     def _serve(self, request):
         import httpx2

@@ -47,12 +47,16 @@ class Piece(Struct, frozen=True):
 
 def is_fresh(snapshot: Snapshot) -> bool:
     """Whether the coming compaction already has its summary."""
-    return snapshot.summary is not None and snapshot.summary.generation == snapshot.generation
+    return snapshot.summary is not None and snapshot.summary.compactions == snapshot.compactions
 
 
 def settled_view(snapshot: Snapshot) -> tuple[Snapshot, int]:
     """The view without a tool round that is still open, and the log length that it covers."""
-    cut = legal_cut(snapshot.steps, len(snapshot.steps))
+    end = len(snapshot.steps)
+    if any(snapshot.cuts[-1:]):  # its caller may take back the end of each request, such as a reminder
+        replies = (at for at, step in enumerate(snapshot.steps) if step.kind == "reply")
+        end = max((at for at in replies if at < end - 1 or snapshot.steps[at].answers), default=end)
+    cut = legal_cut(snapshot.steps, end)
     later = (entry.index for step in snapshot.steps[cut:] for entry in step.all_entries())
     return structs.replace(snapshot, steps=snapshot.steps[:cut]), min(later, default=snapshot.length)
 

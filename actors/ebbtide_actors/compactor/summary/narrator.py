@@ -51,9 +51,12 @@ class _Desk(Struct):
     manual: bool
     slot: AbstractAsyncContextManager[object]
     most_pieces: int = 24  # in one round; the next round goes on from there
+    epoch: int = 0  # of the piece in hand
 
     async def read(self) -> Snapshot:
-        return (await self.narrator.transcript.ask(Read(self.session))).snapshot
+        snapshot = (await self.narrator.transcript.ask(Read(self.session))).snapshot
+        self.epoch = snapshot.epoch
+        return snapshot
 
     def log(self, start: int, stop: int) -> Iterator[Entry]:
         for first in range(start, stop, _PAGE):
@@ -93,7 +96,7 @@ class _Desk(Struct):
 
     async def keep(self, summary: Summary) -> None:
         def decide(now: Snapshot) -> Change | None:
-            same = (now.key, now.epoch) == (self.seen.key, self.seen.epoch)
+            same = now.key == self.seen.key and now.keeps(summary.upto, self.epoch)
             return Change(edits=[Summarised(summary)], fence=self.lease) if same else None
 
         await self.narrator.transcript.ask(Write(self.session, decide))

@@ -39,16 +39,13 @@ async def summarise(desk: Desk, setup: Setup, seen: Snapshot, focus: str | None,
             done = not (manual or number) and (jobs.is_fresh(snapshot) or snapshot.summary != seen.summary)
             earlier, upto = snapshot.summary, jobs.settled_view(snapshot)[1]
             start = earlier.upto if earlier else 0
-            if (
-                (snapshot.key, snapshot.epoch) != (seen.key, seen.epoch)
-                or done
-                or (start >= upto and not focus)
-            ):
+            is_same = snapshot.key == seen.key and snapshot.keeps(jobs.settled_view(seen)[1], seen.epoch)
+            if not is_same or done or (start >= upto and not focus):
                 return
             piece = await desk.run(jobs.next_piece, snapshot, setup, earlier, desk.log(start, upto), focus)
             answer = await desk.call(piece.job)
         await desk.charge(answer)
         text = await desk.run(jobs.accept, answer, piece, setup)
-        await desk.keep(Summary(piece.upto, snapshot.generation if piece.is_last else -1, text))
+        await desk.keep(Summary(piece.upto, snapshot.compactions if piece.is_last else -1, text))
         if piece.is_last:
             return

@@ -1,4 +1,4 @@
-"""Says which extra to install when a framework is missing."""
+"""Says which extra to install when a package is missing."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 @contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
-    """Goes round a framework's imports. A version that is too old fails there too, and has the same cure."""
+    """Goes round an extra's imports. A version that is too old fails there too, and has the same cure."""
     try:
         yield
     except ImportError as error:
-        message = f"{error}. This integration needs: pip install 'ebbtide[{extra}]'"
+        message = f"{error}. This needs: pip install 'ebbtide[{extra}]'"
         raise type(error)(message, name=error.name) from error

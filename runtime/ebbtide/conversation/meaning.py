@@ -1,0 +1,69 @@
+"""When two messages say the same, although a framework has stored and rebuilt one of them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec import Struct
+
+from ebbtide_actors.model.message import Message
+
+from ..formats.base import MARKERS
+from ..recall.tools import RECALL_NAMES
+
+_TEXT_BLOCKS = ({"type": "text"}, {"type": "input_text"}, {"type": "output_text"})
+
+
+def canonical(value: Any) -> Any:
+    """Without what a message may gain or lose unnoticed. Every word of it stays."""
+    if isinstance(value, dict):
+        return {
+            key: canonical(item)
+            for key, item in value.items()
+            if item is not None
+            and item != []
+            and (key, item) != ("type", "message")
+            and not _is_marker(key, item)
+        }
+    if not isinstance(value, list):
+        return value
+    items = [canonical(item) for item in value]
+    lone = items[0] if len(items) == 1 and isinstance(items[0], dict) else {}
+    is_text = "text" in lone and {key: item for key, item in lone.items() if key != "text"} in _TEXT_BLOCKS
+    return lone["text"] if is_text else items
+
+
+def _is_marker(key: str, item: Any) -> bool:
+    return key in MARKERS and isinstance(item, dict) and item.keys() <= {"type", "ttl", "mode", "scope"}
+
+
+class Gist(Struct):
+    """What every echo of a reply keeps: its words, and its calls of the caller's tools."""
+
+    words: str = ""
+    calls: list[tuple[str, Any]] = []
+    ids: list[str] = []  # none where the provider gave none
+
+    def add(self, message: Message) -> None:
+        self.words += "".join(message.text.split())
+        for call in message.calls:
+            if call.name not in RECALL_NAMES:
+                self.calls.append((call.name, call.parsed_arguments()))
+                self.ids += [] if call.anonymous else [call.id]
+
+    @classmethod
+    def of(cls, messages: Iterable[Message]) -> "Gist":
+        gist = cls()
+        for message in messages:
+            gist.add(message)
+        return gist
+
+    def is_echo_of(self, reply: "Gist", by_name: bool) -> bool:
+        """`by_name` where results find their calls without ids, so that a caller may make some up."""
+        same_ids = self.ids == reply.ids or (by_name and not reply.ids)
+        return same_ids and self.words == reply.words and self.calls == reply.calls
+
+    def stems_from(self, reply: "Gist") -> bool:
+        """Whether its caller has seen `reply`, whatever it has done to it."""
+        if reply.calls:
+            return self.ids == reply.ids if reply.ids else self.calls == reply.calls
+        return bool(reply.words) and reply.words in self.words

@@ -1,0 +1,25 @@
+"""The list that a log last followed, so that the next one is compared only where it differs."""
+
+from typing import Any
+
+from msgspec import Struct
+
+
+class Mirror(Struct):
+    basis: tuple[int, str]  # the conversation's key, and the list's format
+    epoch: int
+    items: list[Any]
+    ends: list[int | None]  # the log's length after each item; None within a reply of several
+    size: int
+
+    @property
+    def length(self) -> int:
+        return (self.ends[-1] or 0) if self.ends else 0
+
+    def first(self, items: int) -> "Mirror":
+        """A copy with at most that many."""
+        items = min(items, len(self.items))
+        while items and self.ends[items - 1] is None:
+            items -= 1
+        size = self.size * items // max(1, len(self.items))
+        return Mirror(self.basis, self.epoch, self.items[:items], self.ends[:items], size)
