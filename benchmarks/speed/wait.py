@@ -15,7 +15,7 @@ from langchain_core.messages import AIMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 from pydantic_ai.capabilities import CompactionThreshold
 from pydantic_ai.models.function import FunctionModel
-from pydantic_ai_harness import FallbackCompaction, SlidingWindowCompaction, SummarizingCompaction
+from pydantic_ai_harness import ClearToolResults, SummarizingCompaction, TieredCompaction
 
 import ebbtide
 
@@ -27,12 +27,14 @@ WINDOW, STEPS = 128_000, 86
 TRIGGER, TAIL = int(0.85 * WINDOW), int(0.18 * WINDOW)
 SUMMARY = "The agent has read many modules in search of what breaks the nightly build. " * 40
 _SLOW_STEPS = range(56, 78)  # from before anyone starts a summary until after all have compacted
+_CLEARED = "[cleared]"
 _WIRE = Wire("openai-responses")
 METHOD = (
     "One agent reads {steps} files in a {window:,}-token window, with a {summary:g} s summariser. A wait "
     "runs from a tool's return to the next model call, in each package's own loop; only ours also writes "
     "to disk. The slow model takes {model:g} s a call around the compaction. The peers compact at 85% and "
-    "keep 18%. With an instant model ours reaches its hard limit first, and compacts without the summary."
+    "keep 18%. With an instant model ours reaches its hard limit first, and compacts without the summary. "
+    "The tiered harness first blanks old results, which frees enough here, so it never asks for a summary."
 )
 
 
@@ -114,37 +116,38 @@ async def langchain(scene: Scene) -> None:
     await agent.ainvoke({"messages": [TASK]}, {"recursion_limit": 10 * STEPS})
 
 
-async def harness(scene: Scene, background: bool = False) -> None:
+async def harness(scene: Scene, tiered: bool = False) -> None:
     async def respond(messages: Any, info: Any) -> pydantic_ai.ModelResponse:
         call = await scene.model()
         part = pydantic_ai.ToolCallPart(TOOL, call[1], call[0]) if call else pydantic_ai.TextPart("Done.")
-        results = sum(held.part_kind == "tool-return" for message in messages for held in message.parts)
-        usage = pydantic_ai.RequestUsage(input_tokens=RESULT_TOKENS * results, output_tokens=20)
+        results = (held for message in messages for held in message.parts if held.part_kind == "tool-return")
+        tokens = RESULT_TOKENS * sum(held.content != _CLEARED for held in results)
+        assert tokens <= WINDOW, "the harness never compacted"
+        usage = pydantic_ai.RequestUsage(input_tokens=tokens, output_tokens=20)
         return pydantic_ai.ModelResponse([part], usage=usage)
 
     async def summarize(messages: Any, info: Any) -> pydantic_ai.ModelResponse:
         return pydantic_ai.ModelResponse([pydantic_ai.TextPart(await scene.summarize())])
 
     strategy: Any = SummarizingCompaction(FunctionModel(summarize), keep_tokens=TAIL)
-    if background:
-        chain = [strategy, SlidingWindowCompaction(keep_tokens=TAIL)]
-        strategy = FallbackCompaction(fallback_chain=chain, max_tokens=TRIGGER, background_start=0.85)
+    if tiered:
+        clear: Any = ClearToolResults(keep_pairs=TAIL // RESULT_TOKENS, placeholder=_CLEARED)
+        strategy = TieredCompaction(tiers=[clear, strategy], target_tokens=WINDOW // 2)
     agent = pydantic_ai.Agent(
         FunctionModel(respond),
         tools=[scene.read_file],
         capabilities=[CompactionThreshold(tokens=TRIGGER), strategy],
     )
     await agent.run(TASK, usage_limits=pydantic_ai.UsageLimits(request_limit=None))
-    if background:
-        await strategy.aclose()
 
 
 CONTENDERS: dict[str, Callable[[Scene], Awaitable[None]]] = {
     "ebbtide": ours,
     "LangChain": langchain,
     "harness, default": harness,
-    "harness, background": partial(harness, background=True),
+    "harness, tiered": partial(harness, tiered=True),
 }
+_NEED_NO_SUMMARY = ("ebbtide", "harness, tiered")
 
 
 async def measure(config: Config) -> list[Table]:
@@ -156,7 +159,7 @@ async def measure(config: Config) -> list[Table]:
         scenes = {name: Scene(workload, seconds, 2 * scale) for name in CONTENDERS}
         for name, scene in scenes.items():
             await CONTENDERS[name](scene)
-            assert scene.summaries_started or name == "ebbtide", f"{name} never summarised"
+            assert scene.summaries_started or name in _NEED_NO_SUMMARY, f"{name} never summarised"
             rows.append(
                 {
                     "model": model,
