@@ -10,7 +10,7 @@ from ...model.message import Call
 from ...model.policy import Policy
 from ...model.tags import clip
 from ...model.view import Step
-from .names import entry_names, words_in
+from .names import entry_names
 
 ENTRIES, SNIPPETS, SNIPPET_CHARACTERS = 12, 4, 1_200
 _SCANNED = 40  # snippets considered in one result
@@ -48,7 +48,8 @@ def collect(known: Sequence[Evidence], steps: Sequence[Step], policy: Policy) ->
                 result and result.text.strip() and not result.is_error and policy.is_read_tool(call.name)
             )
             if answer.entry and result and readable and (key := call_key(call)) not in found:
-                handle, snippets = answer.entry.handle(answer.slot), _snippets(result.text, used_since)
+                used = used_since.intersection(entry_names(answer.entry)[1])
+                handle, snippets = answer.entry.handle(answer.slot), _snippets(result.text, used)
                 found[key] = Evidence(key, describe(call, 160), handle, answer.entry.index, snippets)
         for entry in step.entries:
             used_since.update(entry_names(entry)[0])
@@ -65,5 +66,5 @@ def _snippets(text: str, used: set[str]) -> tuple[str, ...]:
             end = text.rfind("\n", start + SNIPPET_CHARACTERS // 2, end) + 1 or end
         pieces.append(text[start:end].strip("\n"))
         start = end
-    pieces.sort(key=lambda piece: -len(used.intersection(words_in(piece))))
+    pieces.sort(key=lambda piece: -sum(map(piece.__contains__, used)))
     return tuple(filter(str.strip, pieces))[:SNIPPETS]

@@ -3,6 +3,7 @@
 import re
 import string
 from collections.abc import Iterable
+from itertools import chain
 from weakref import WeakKeyDictionary
 
 from ...kernel.threads import breathe
@@ -11,6 +12,9 @@ from ...model.view import Step
 
 _WORD = frozenset((string.ascii_letters + string.digits + "_.-").encode())
 _SPLIT = bytes(byte if byte in _WORD else 32 for byte in range(256))
+_NAME = re.compile(  # in a text that `_SPLIT` has spaced; most words fail the first test
+    r" (?=[^ ]{6})[.-]*+(?![A-Z]?+[a-z]*+[.-]*+ )([^ ]{5,79}[^ .-])[.-]*+(?= )"
+)
 _FILE = re.compile(
     r"(?<![\w./:@-])(?:[A-Z]:|~)?[\w./@+-]{0,240}(?:(?<!\.)\.[A-Za-z][A-Za-z0-9]{0,7}|[A-Z][a-z]+file)(?![\w/(-])"
 )
@@ -19,23 +23,14 @@ _SLICE = 32_000
 _MOST = 400_000  # characters read of one text; search finds the rest
 
 
-def words_in(text: str) -> list[str]:
-    return text.encode().translate(_SPLIT).decode().split()
-
-
 def names_in(text: str) -> list[str]:
     """Words of 6 to 80 characters with a digit, an inner capital, `_`, `.` or `-`, in order of first use."""
-    words = dict.fromkeys(words_in(text[: _SLICE + 80]))
-    for start in range(_SLICE, min(len(text), _MOST), _SLICE):
+    text, start, names = f" {text[:_MOST]} ".encode().translate(_SPLIT).decode(), 0, []
+    while (stop := text.find(" ", start + _SLICE)) > 0:
+        names += _NAME.findall(text, start, stop + 1)
+        start = stop
         breathe()
-        words |= dict.fromkeys(words_in(text[start : start + _SLICE + 80])[1:])
-    names = [
-        name
-        for word in words
-        if len(word) > 5
-        and not ((name := word.strip(".-")).isalpha() and (name.islower() or name.istitle()))
-        and 5 < len(name) < 81
-    ]
+    names += _NAME.findall(text, start)
     return list(dict.fromkeys(names))
 
 
@@ -50,8 +45,8 @@ def entry_names(entry: Entry) -> tuple[list[str], list[str]]:
         message = entry.message
         said = "\n".join((message.text, *(call.plain_arguments() for call in message.calls)))
         seen = (*(result.text for result in message.results), message.other, message.reasoning or "")
-        _KNOWN[entry] = " ".join(names_in(said)), " ".join(name for text in seen for name in names_in(text))
-        if entry.size > 2_000 or entry.index % 16 == 0:
+        _KNOWN[entry] = " ".join(names_in(said)), " ".join(chain(*map(names_in, filter(None, seen))))
+        if entry.size > 16_000 or entry.index % 16 == 0:
             breathe()
     said, shown = _KNOWN[entry]
     return said.split(), shown.split()
