@@ -1,7 +1,9 @@
 """Cuts a tool's text into pieces that make sense alone, and finds its telling part."""
 
 import re
+from bisect import bisect
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any
 
 import msgspec
@@ -16,13 +18,15 @@ _LINE_NUMBER = re.compile(r"^ *\d+(?:\t|→|: |\| ?|$)", re.MULTILINE)
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _ENVELOPE = re.compile(r"(?:[^\n]+\n){1,7}?Output:(?:\n|$)")
 _STATUS = re.compile(r"^(?!Command:).*(?:exit|running|timed out).*\n", re.MULTILINE | re.IGNORECASE)
-_FAILURE = re.compile(  # after a quotation mark, such words are more likely source code
-    r"(?:[Ee]xit(?:ed with)?[ _](?:code|status)|returncode)\W{1,3}[1-9]|\berror TS\d|^\S+:\d+:\d+: "
-    r"|^\W*(?:FAIL|ERROR|Traceback|panic:|fatal:|(?:\w+\.)*\w*(?:Error|Exception):)"
-    r'|^[^"\n]{0,200}(?:\berror[:\[]|\b[1-9]\d* (?:fail|errors?\b))'
-    r'|^[^"/#\n]{0,40}\b(?:failed|not found|Could not find|No such file)\b'
+_OPENS_A_VERDICT = re.compile(  # after a quotation mark, such words are more likely source code
+    r"\S+:\d+:\d+: |\W*+(?:FAIL|ERROR|Traceback|panic:|fatal:|(?:\w++\.)*\w*(?:Error|Exception):)"
+    r'|[^"/#]{0,40}\b(?:failed|not found|Could not find|No such file)\b'
+    r"|ok\s|PASS\b|OK\b|Ran \d+ tests"
 )
-_PASS = re.compile(r"\b\d+ (?:tests? )?pass|^ok\s|^PASS\b|^OK\b|^Ran \d+ tests")
+_ERRORS = re.compile(r'[^"]{0,200}\b(?:error[:\[]|[1-9]\d* (?:fail|errors?\b))')
+_OUTCOME = re.compile(
+    r"(?:[Ee]xit(?:ed with)?[ _](?:code|status)|returncode)\W{1,3}[1-9]|\berror TS\d|\b\d+ (?:tests? )?pass"
+)
 # Plain words, which are quick to look for.
 _HINT = re.compile(
     "xit|returncode|ail|rror|ERROR|FAIL|Exception|Traceback|panic|fatal|found|find|No such"
@@ -71,21 +75,18 @@ def _bare(text: str) -> str:
 
 
 def _chunks(text: str) -> Iterator[str]:
-    lines: list[str] = []
-    size = 0
-    for line in text.strip("\n").split("\n") if text.strip() else ():
-        if len(lines) >= _LINES or (lines and size + len(line) > _CHARACTERS):
-            yield "\n".join(lines)
-            lines, size = [], 0
-        start = 0
+    lines = text.strip("\n").split("\n") if text.strip() else []
+    ends, at = list(accumulate(map(len, lines))), 0
+    while at < len(lines):
+        line, start = lines[at], 0
         while len(line) - start > _RECORD:
             end = line.rfind(" ", start + _CHARACTERS // 2, start + _CHARACTERS) + 1 or start + _CHARACTERS
             yield line[start:end] + GAP
             start = end
-        lines.append(line[start:])
-        size += len(line) - start
-    if lines:
-        yield "\n".join(lines)
+        lines[at] = line = line[start:]
+        stop = bisect(ends, ends[at] - len(line) + _CHARACTERS, at + 1, min(at + _LINES, len(lines)))
+        yield "\n".join(lines[at:stop])
+        at = stop
 
 
 def _identity(record: dict[str, Any], tool: str, label: str) -> tuple[str, str]:
@@ -137,5 +138,17 @@ def _inline(value: Any, depth: int) -> str:
 
 def verdict(text: str) -> list[str]:
     """The lines that tell of a failure or of a test run. They stand near the start or the end."""
-    lines = (line.strip()[:240] for line in clip(text, 6_000).split("\n") if _HINT.search(line))
-    return list(dict.fromkeys(line for line in lines if _FAILURE.search(line) or _PASS.search(line)))
+    lines = (line.strip()[:240] for line in filter(_HINT.search, clip(text, 6_000).split("\n")))
+    return list(filter(_is_verdict, dict.fromkeys(lines)))
+
+
+def _is_verdict(line: str) -> bool:
+    """The last two patterns are slow, so each is tried only on a line that has one of its words."""
+    return bool(
+        _OPENS_A_VERDICT.match(line)
+        or (("error" in line or " fail" in line) and _ERRORS.match(line))
+        or (
+            ("xit" in line or "returncode" in line or "r TS" in line or " pass" in line)
+            and _OUTCOME.search(line)
+        )
+    )
