@@ -15,7 +15,7 @@ from ...model.tags import CHECKPOINT_OPENING, clip
 from ...model.view import Step
 from . import evidence, person, shapes, usage
 from .calls import Trace, tell, trace
-from .digest import Before, Digest, Note, Piece, Quote, Voice
+from .digest import Before, Digest, Note, Quote, Voice
 from .names import files_in
 from .rewrites import Later, by_command
 
@@ -75,13 +75,10 @@ def _still_true(known: Sequence[Note], traces: Sequence[Trace], coming: Sequence
                 note.pieces = tuple(piece for piece in note.pieces if piece.subject)
             note.pieces = note.pieces[: max(0, room)]
             room -= len(note.pieces)
-            texts = ((piece, later.still_true(note, piece.text, piece.subject)) for piece in note.pieces)
-            note.pieces = tuple([Piece(piece.position, text, piece.subject) for piece, text in texts if text])
-            if note.told and not note.is_check:
-                note.told = later.still_true(note, note.told)
+            later.correct(note)
             kept.append(note)
         later.add(found.rewrites, found.records)
-        if number % 8 == 7:
+        if number % 16 == 15:
             breathe()
     return kept[::-1]
 
@@ -113,7 +110,7 @@ class _Reader:
                 self._quote(Quote(entry.index, "operator", entry.message.text))
             elif step.kind in ("reply", "late"):
                 self._reply(step)
-            if step.load.size > 2_000 or self._digest.clock % 16 == 0:
+            if step.load.size > 16_000 or self._digest.clock % 8 == 0:
                 breathe()
         return self._traces
 

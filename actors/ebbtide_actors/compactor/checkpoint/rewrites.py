@@ -32,7 +32,7 @@ _SHELL_WRITE = re.compile(
     r"|\b(?:tee|mv|rm|truncate|git (?:checkout|restore)) [^\n|;&]*|\bcp [^\n|;&]*"
 )
 _SCRIPT_WRITE = re.compile(r"\.write(?:_text|lines)?\(|writeFile|Set-Content|Out-File")
-_PREFIX = re.compile(r"^(?:(?:\S+[:-])?\d+[:-]|[+-])")  # from a search or a diff
+_PREFIX = re.compile(r"\n(?:(?:\S+[:-])?\d+[:-]|[+-])")  # from a search or a diff
 _DISTINCT = 25  # characters, from which a line is seldom in a file twice
 
 
@@ -143,9 +143,11 @@ class _Replaced:
 
     def cut_from(self, text: str, is_own: bool) -> str:
         """Short lines recur all over a file, so they go only beside a line that stood beside them."""
+        if not self.lines:
+            return text
         fragments = [part for part in self.fragments if part in text and (is_own or len(part) > 8)]
         lines = text.split("\n")
-        bare = [line.strip() for line in (lines if is_own else (_PREFIX.sub("", line) for line in lines))]
+        bare = list(map(str.strip, lines if is_own else _PREFIX.sub("\n", f"\n{text}").split("\n")[1:]))
         if not fragments and self.lines.isdisjoint(bare):
             return text
         filled = [(at, line) for at, line in enumerate(bare) if line and line != GAP]
@@ -181,23 +183,39 @@ class Later:
                 labels = {line.partition(": ")[0] for line in piece.text.split("\n") if ": " in line}
                 self._labels.setdefault(piece.subject, set()).update(labels)
 
-    def still_true(self, note: Note, text: str, subject: str = "") -> str:
-        """What is left of a text of this note's."""
-        if labels := self._labels.get(subject):
-            lines = text.split("\n")
-            stale = {at for at, line in enumerate(lines) if line.partition(": ")[0] in labels}
-            is_part = lines[0].endswith(":") and lines[0][:-1].rpartition(", ")[2] in labels
-            if is_part or len(stale) == len(lines):
-                return ""
-            text = _without(lines, {at for at in stale if not subject.endswith(lines[at])})
-        for file in note.files:
-            for name, replaced in self._files.get(file.rpartition("/")[2], {}).items():
-                if same_file(name, file):
-                    text = "" if replaced.whole else replaced.cut_from(text, len(note.files) == 1)
+    def correct(self, note: Note) -> None:
+        """Cuts from the note what is no longer true."""
+        changed = [
+            replaced
+            for file in note.files
+            for name, replaced in self._files.get(file.rpartition("/")[2], {}).items()
+            if same_file(name, file)
+        ]
         is_one_file = len(note.files) == 1 and "." in note.files[0].rpartition("/")[2].lstrip(".")
-        if self._files and not is_one_file:  # a search or a diff may quote any file
-            text = self._without_hits(self._anywhere.cut_from(text, False))
-        return text
+        quotes_any = bool(self._files) and not is_one_file  # as a search or a diff may
+        if not (changed or quotes_any or self._labels):
+            return
+
+        def still_true(text: str, subject: str = "") -> str:
+            if self._labels.get(subject):
+                text = self._without_fields(text, subject)
+            for replaced in changed:
+                text = "" if replaced.whole else replaced.cut_from(text, len(note.files) == 1)
+            return self._without_hits(self._anywhere.cut_from(text, False)) if quotes_any else text
+
+        texts = ((piece, still_true(piece.text, piece.subject)) for piece in note.pieces)
+        note.pieces = tuple([Piece(piece.position, text, piece.subject) for piece, text in texts if text])
+        if note.told and not note.is_check:
+            note.told = still_true(note.told)
+
+    def _without_fields(self, text: str, subject: str) -> str:
+        """Drops the fields that a newer record has."""
+        labels, lines = self._labels[subject], text.split("\n")
+        stale = {at for at, line in enumerate(lines) if line.partition(": ")[0] in labels}
+        is_part = lines[0].endswith(":") and lines[0][:-1].rpartition(", ")[2] in labels
+        if is_part or len(stale) == len(lines):
+            return ""
+        return _without(lines, {at for at in stale if not subject.endswith(lines[at])})
 
     def _without_hits(self, text: str) -> str:
         """Drops a search's hits in files that have changed."""
