@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from math import floor
 
 from ...kernel.threads import breathe
 from ...model.view import Step
@@ -26,14 +27,15 @@ def score(digest: Digest, steps: Sequence[Step], calls: Iterable[Note]) -> None:
     names = {name: worth * fade for name, worth in digest.names.items()}
     _add_names(names, steps)
     # Room is in tokens, and names led by digits are seldom used again.
-    value = {name: worth / (len(name) + (8 if name > ":" else 32)) for name, worth in names.items()}
-    best = _best(names, value, _MOST_NAMES)
-    digest.names = {name: worth for name, worth in best.items() if not _READING.fullmatch(name)}
+    values = [worth / (len(name) + (8 if name > ":" else 32)) for name, worth in names.items()]
+    digest.names = _best(names, values, _MOST_NAMES)
+    for reading in list(filter(_READING.fullmatch, [name for name in digest.names if "." in name])):
+        del digest.names[reading]
     fade = faded(len(steps), _FILE_LIFE)
     heat = {file: worth * fade for file, worth in digest.heat.items()}
     for note in calls:
         _add_files(heat, note.files, faded(digest.clock - note.at, _FILE_LIFE))
-    digest.heat = _best(heat, heat, _MOST_FILES)
+    digest.heat = _best(heat, list(heat.values()), _MOST_FILES)
 
 
 def with_tail(digest: Digest, tail: Sequence[Step]) -> tuple[dict[str, float], dict[str, float]]:
@@ -73,7 +75,8 @@ def _add_names(names: dict[str, float], steps: Sequence[Step]) -> None:
             breathe()
 
 
-def _best(scores: dict[str, float], value: dict[str, float], most: int) -> dict[str, float]:
-    ranked = sorted(value, key=value.__getitem__, reverse=True)[:most]
-    breathe()
-    return {name: int(scores[name] * 4096) / 4096 for name in ranked}
+def _best(scores: dict[str, float], values: list[float], most: int) -> dict[str, float]:
+    """`values` rank the scores, in the same order."""
+    names, worths = list(scores), list(scores.values())
+    ranked = sorted(range(len(values)), key=values.__getitem__, reverse=True)[:most]
+    return {names[at]: floor(worths[at] * 4096.0) / 4096 for at in ranked}

@@ -4,7 +4,7 @@ import heapq
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from itertools import filterfalse, groupby
 
 from ...kernel.threads import paced
 from ...model.tags import EVIDENCE_HEADING, GAP, quote, wrap
@@ -34,23 +34,22 @@ class Demand:
     """What the next steps are likely to need, less what the view shows already."""
 
     def __init__(self, digest: Digest, tail: Sequence[Step]) -> None:
-        names, self._heat = usage.with_tail(digest, tail)
-        self._wanted = {name: worth * _NAME for name, worth in names.items()}
+        self._wanted, self._heat = usage.with_tail(digest, tail)
         self._clock = digest.clock
         self._names: set[str] = set()
         self._lines: set[str] = set()
         for step in tail:
             whole = [answer.entry for answer in step.answers if answer.entry and not answer.shown]
             for entry in whole + list(() if step.shown else step.entries):
-                self._names.update(name for group in entry_names(entry) for name in group)
+                self._names.update(*entry_names(entry))
             for answer in step.answers:
                 self._lines.update(_lines_in(answer.text[:40_000]))
 
     def show(self, text: str) -> None:
         self._names.update(names_in(text))
 
-    def lacks(self, name: str) -> bool:
-        return name not in self._names
+    def lacking(self, names: Iterable[str]) -> list[str]:
+        return list(filterfalse(self._names.__contains__, names))
 
     def _interest(self, note: Note) -> float:
         """How likely a line of this note is to be needed: by its age, and by how lately its file was used."""
@@ -71,11 +70,18 @@ class Demand:
 
         def worth(number: int, tag: int) -> float:
             (at, piece), (names, lines) = choices[number], parts[number]
-            fresh = sum([len(line) for line in lines if line not in shown]) / 40
-            new = [self._wanted.get(name, 0.0) for name in names if name not in named]
-            gain = interest[at] * (fresh + len(new)) + sum(new)
+            fresh = new = 0
+            wanted = 0.0
+            for line in lines:
+                if line not in shown:
+                    fresh += len(line)
+            for name in names:
+                if name not in named:
+                    new += 1
+                    wanted += self._wanted.get(name, 0.0)
+            gain = interest[at] * (fresh / 40 + new) + _NAME * wanted
             if fresh and piece.subject:  # its id may be shown elsewhere, but its values are not
-                gain += self._wanted.get(piece.subject.partition(": ")[2], 0.0)
+                gain += _NAME * self._wanted.get(piece.subject.partition(": ")[2], 0.0)
             return gain / (len(piece.text) + 20 + tag)
 
         heap = [(-worth(number, 0), -number) for number in paced(range(len(choices)))]

@@ -9,7 +9,7 @@ from functools import cache, partial
 
 from msgspec import Struct
 
-from ...kernel.threads import breathe
+from ...kernel.threads import paced
 from ...model.message import Shown
 from ...model.setup import Counter
 from ...model.tags import wrap
@@ -86,7 +86,7 @@ def write(digest: Digest, layout: Layout) -> tuple[Shown, Shown]:
         page.calls(page.left * 0.7)
         page.newest(_REPLIES + _CHATTER, page.left * 0.7)
     demand.show(f"{page.history.render()}\n{evidence.text}")
-    return page.finish([name for name in digest.names if demand.lacks(name)]), evidence
+    return page.finish(demand.lacking(digest.names)), evidence
 
 
 class _Page:
@@ -213,6 +213,8 @@ class _Page:
 
     def telling_calls(self, demand: working_set.Demand, room: float) -> None:
         """Older calls, for the names in use that they show."""
+        if min(room, self.left) <= 0:
+            return
         notes = self._digest.notes
         lines = [
             (at, Piece(0, self.history.line(note))) for at, note in enumerate(notes) if self._is_open(at)
@@ -228,7 +230,7 @@ class _Page:
 
     def _list(self, positions: Iterable[int], room: float, in_full: bool = False) -> list[str]:
         room, listed = min(room, self.left), []
-        for at in filter(self._is_open, positions):
+        for at in paced(filter(self._is_open, positions)):
             line = self.history.line(self._digest.notes[at], in_full)
             tokens = self._count(line) + 1 + history.RUN_TOKENS * self.history.starts_a_run(at)
             if (room := room - tokens) < 0:
@@ -236,7 +238,6 @@ class _Page:
             self.history.lines[at] = line
             self._charge(("note", at), tokens)
             listed.append(line)
-        breathe()
         return listed
 
     def finish(self, names: Sequence[str]) -> Shown:
