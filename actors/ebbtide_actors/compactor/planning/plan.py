@@ -70,11 +70,20 @@ def begin(snapshot: Snapshot, setup: Setup, now: float, *, manual: bool = False)
 
 def plan(draft: Draft, strategies: Sequence[Strategy] = STRATEGIES, stop_at_target: bool = False) -> Proposal:
     """The runtime runs every strategy: the provider's cache is rewritten anyway, so stopping costs more."""
+    judged = None
     for strategy in strategies:
         draft = strategy(draft)
-        if stop_at_target and (proposal := propose(draft)).cost <= draft.room.target:
-            return proposal
+        if stop_at_target and draft is not judged and _least_cost(draft) <= draft.room.target:
+            if (proposal := propose(draft)).cost <= draft.room.target:
+                return proposal
+            judged = draft
     return _conclude(draft)
+
+
+def _least_cost(draft: Draft) -> float:
+    """What its proposal leaves at the least, which is known without writing a checkpoint."""
+    tail = draft.steps[max(draft.cut, opening_length(draft.steps)) :]
+    return draft.room.total(step for step in tail if not step.digested)
 
 
 def _conclude(draft: Draft) -> Proposal:
