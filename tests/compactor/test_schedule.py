@@ -81,8 +81,17 @@ def test_nothing_starts_once_the_pressure_is_gone():
 
 
 def test_warming_runs_alone_and_again_after_growth():
-    schedule, due = step(Schedule(), pressure(7_200), 0)
+    schedule, due = step(Schedule(), Pressure(0, "warning", 72_000, 100_000, False), 0)
     assert Task.WARM in due
-    schedule, due = step(schedule, pressure(7_600), 0)
+    schedule, due = step(schedule, Pressure(0, "warning", 77_000, 100_000, False), 0)
     assert due == []
     assert step(schedule, Ended(Task.WARM, 0), 0)[1] == [Task.WARM]
+
+
+def test_each_generation_is_warmed_but_never_beside_its_fold():
+    schedule, _ = step(Schedule(), pressure(7_200), 0)
+    schedule, _ = step(schedule, Ended(Task.WARM, 0), 0)
+    assert Task.WARM in step(schedule, pressure(7_200, generation=1), 0)[1]
+    schedule, due = step(schedule, pressure(8_400, generation=1), 0)
+    assert due == [Task.ANNOUNCE, Task.FOLD]
+    assert step(schedule, pressure(9_000, generation=1), 0)[1] == []

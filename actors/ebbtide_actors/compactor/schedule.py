@@ -18,7 +18,7 @@ from msgspec import Struct, structs
 from ..model.events import Level
 
 LEAST_SAVING = 0.03  # of the budget; less does not pay for rewriting the cache
-_WARM_EVERY = 0.03  # of the budget
+_WARM_EVERY = 4_000  # tokens; less is quicker done than handed to a thread
 _LONGEST_REST = 300.0
 
 Task = Enum("Task", "ANNOUNCE SUMMARY STANDBY WARM FOLD DEMAND INDEX")
@@ -86,9 +86,8 @@ def step(schedule: Schedule, signal: Signal, now: float) -> tuple[Schedule, list
 def _next_generation(old: Schedule, generation: int) -> Schedule:
     summary = SummaryState.NONE if old.summary is SummaryState.DONE else old.summary
     fold = FoldState.IDLE if old.fold is FoldState.SPENT else old.fold
-    return structs.replace(
-        old, generation=generation, pressure=None, summary=summary, fold=fold, announced=False, stood_by=False
-    )
+    afresh = {"pressure": None, "announced": False, "stood_by": False, "warmed_at": 0}
+    return structs.replace(old, generation=generation, summary=summary, fold=fold, **afresh)
 
 
 def _after(old: Schedule, signal: Signal, now: float) -> Schedule:
@@ -122,11 +121,13 @@ def _due(s: Schedule, now: float) -> list[Task]:
     summarise = pressure.lacks_summary and (s.summary is SummaryState.NONE or rested)
     summarising = summarise or s.summary is SummaryState.RUNNING
     may_fold = s.fold is FoldState.IDLE or (s.fold is FoldState.SPENT and pressure.tokens >= s.refold_at)
+    fold = pressure.level != "warning" and may_fold and not summarising and not s.demands
+    folding = fold or s.fold is FoldState.RUNNING or s.demands > 0  # a fold warms for itself
     conditions = {
         Task.SUMMARY: summarise,
         Task.STANDBY: summarising and not s.stood_by,
-        Task.WARM: not s.warming and abs(pressure.tokens - s.warmed_at) > _WARM_EVERY * pressure.budget,
-        Task.FOLD: pressure.level != "warning" and may_fold and not summarising and not s.demands,
+        Task.WARM: not s.warming and not folding and pressure.tokens - s.warmed_at > _WARM_EVERY,
+        Task.FOLD: fold,
     }
     return [task for task, holds in conditions.items() if holds]
 
