@@ -25,12 +25,13 @@ _MOST = 400_000  # characters read of one text; search finds the rest
 
 def names_in(text: str) -> list[str]:
     """Words of 6 to 80 characters with a digit, an inner capital, `_`, `.` or `-`, in order of first use."""
-    text, start, names = f" {text[:_MOST]} ".encode().translate(_SPLIT).decode(), 0, []
-    while (stop := text.find(" ", start + _SLICE)) > 0:
-        names += _NAME.findall(text, start, stop + 1)
+    spaced = f" {text[:_MOST]} ".encode("ascii", "replace").translate(_SPLIT).decode()
+    names, start = [], 0
+    while (stop := spaced.find(" ", start + _SLICE)) > 0:
+        names += _NAME.findall(spaced, start, stop + 1)
         start = stop
         breathe()
-    names += _NAME.findall(text, start)
+    names += _NAME.findall(spaced, start)
     return list(dict.fromkeys(names))
 
 
