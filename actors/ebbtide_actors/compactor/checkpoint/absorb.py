@@ -78,7 +78,7 @@ def _still_true(known: Sequence[Note], traces: Sequence[Trace], coming: Sequence
             later.correct(note)
             kept.append(note)
         later.add(found.rewrites, found.records)
-        if number % 16 == 15:
+        if number % 8 == 7:
             breathe()
     return kept[::-1]
 
@@ -110,7 +110,7 @@ class _Reader:
                 self._quote(Quote(entry.index, "operator", entry.message.text))
             elif step.kind in ("reply", "late"):
                 self._reply(step)
-            if step.load.size > 16_000 or self._digest.clock % 8 == 0:
+            if step.load.size > 2_000 or self._digest.clock % 16 == 0:
                 breathe()
         return self._traces
 

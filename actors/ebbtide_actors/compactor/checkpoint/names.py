@@ -47,7 +47,7 @@ def entry_names(entry: Entry) -> tuple[list[str], list[str]]:
         said = "\n".join((message.text, *(call.plain_arguments() for call in message.calls)))
         seen = (*(result.text for result in message.results), message.other, message.reasoning or "")
         _KNOWN[entry] = " ".join(names_in(said)), " ".join(chain(*map(names_in, filter(None, seen))))
-        if entry.size > 16_000 or entry.index % 16 == 0:
+        if entry.size > 2_000 or entry.index % 16 == 0:
             breathe()
     said, shown = _KNOWN[entry]
     return said.split(), shown.split()

@@ -79,4 +79,5 @@ def _best(scores: dict[str, float], values: list[float], most: int) -> dict[str,
     """`values` rank the scores, in the same order."""
     names, worths = list(scores), list(scores.values())
     ranked = sorted(range(len(values)), key=values.__getitem__, reverse=True)[:most]
+    breathe()
     return {names[at]: floor(worths[at] * 4096.0) / 4096 for at in ranked}

@@ -9,7 +9,7 @@ from functools import cache, partial
 
 from msgspec import Struct
 
-from ...kernel.threads import paced
+from ...kernel.threads import breathe
 from ...model.message import Shown
 from ...model.setup import Counter
 from ...model.tags import wrap
@@ -230,7 +230,7 @@ class _Page:
 
     def _list(self, positions: Iterable[int], room: float, in_full: bool = False) -> list[str]:
         room, listed = min(room, self.left), []
-        for at in paced(filter(self._is_open, positions)):
+        for at in filter(self._is_open, positions):
             line = self.history.line(self._digest.notes[at], in_full)
             tokens = self._count(line) + 1 + history.RUN_TOKENS * self.history.starts_a_run(at)
             if (room := room - tokens) < 0:
@@ -238,6 +238,7 @@ class _Page:
             self.history.lines[at] = line
             self._charge(("note", at), tokens)
             listed.append(line)
+        breathe()
         return listed
 
     def finish(self, names: Sequence[str]) -> Shown:
