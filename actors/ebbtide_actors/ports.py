@@ -132,5 +132,5 @@ class Store(Protocol):
 
     def release(self, lease: Lease) -> None: ...
 
-    def index_some(self, key: int) -> bool:
-        """Adds a bounded part of the log to the search index. True once nothing is missing."""
+    def index_some(self, key: int, least: int = 0) -> bool:
+        """Adds a bounded part of the log to the search index. True once under `least` bytes are missing."""

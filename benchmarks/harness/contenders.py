@@ -87,20 +87,24 @@ class Ours(Chat):
         return (await self._chat.status()).compactions
 
 
-class Peer(Chat):
-    def __init__(self, path: Path, counts: bool) -> None:
-        from agents import SQLiteSession  # slow to import, and the PostgreSQL workers do without it
+async def open_session(path: Path, history: list[Json]) -> Any:
+    from agents import SQLiteSession  # slow to import, and the PostgreSQL workers do without it
 
-        self._session, self._counts, self.tokens = SQLiteSession(uuid4().hex, path), counts, 0
+    session = SQLiteSession(uuid4().hex, path)
+    await session.add_items(history)
+    # It connects once for each thread that serves it, which is no part of a step.
+    await asyncio.gather(*(session.get_items(limit=1) for _ in range(2 * _POOL_THREADS)))
+    await asyncio.to_thread(lambda: _check_durable(session._get_connection()))
+    return session
+
+
+class Peer(Chat):
+    def __init__(self, session: Any, counts: bool) -> None:
+        self._session, self._counts, self.tokens = session, counts, 0
 
     @classmethod
     async def open(cls, path: Path, counts: bool, history: list[Json], window: int) -> Chat:
-        peer = cls(path, counts)
-        await peer._session.add_items(history)
-        # It connects once for each thread that serves it, which is no part of a step.
-        await asyncio.gather(*(peer._session.get_items(limit=1) for _ in range(2 * _POOL_THREADS)))
-        await asyncio.to_thread(lambda: _check_durable(peer._session._get_connection()))
-        return peer
+        return cls(await open_session(path, history), counts)
 
     async def step(self, items: list[Json]) -> None:
         await self._session.add_items(items)

@@ -5,6 +5,8 @@ import importlib
 from .common import Config, Table
 
 DEFAULT = (
+    "call",
+    "gateway",
     "step",
     "throughput",
     "wait",

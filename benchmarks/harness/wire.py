@@ -17,6 +17,7 @@ from .workload import TASK, TOOL, Workload, steps_in
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))  # its stand-in provider knows every shape
 
+from support import served as served
 from support.fake import Turn, assistant, replies, results, tool, user
 
 MODELS = {

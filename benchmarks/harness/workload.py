@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import random
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import tiktoken
@@ -45,11 +46,23 @@ def steps_in(tokens: int) -> int:
     return round(tokens / RESULT_TOKENS)
 
 
+@dataclass(frozen=True)
+class Turn:
+    """What a model said, its call, and the result."""
+
+    id: str
+    text: str
+    arguments: Json
+    result: str
+    tokens: int
+
+
 class Workload:
     """Equal seeds give equal results. With a corpus, its tool results are cut to the same size."""
 
     def __init__(self, corpus: Path | None = None, seed: int = 0) -> None:
         self._chance, self._numbers, self._seed = random.Random(seed), itertools.count(), seed
+        self._corpus, self._turns = corpus, itertools.count(seed * 1_000)
         self._pieces = _corpus_pieces(corpus) if corpus else []
         self._lines = [] if corpus else _lines()
 
@@ -62,6 +75,21 @@ class Workload:
         else:
             body = "\n".join(self._chance.choices(self._lines, k=_LINES_IN_RESULT))
         return f"call_{serial}", {"path": path}, f"# {path}\n{body}"
+
+    def turn(self) -> Turn:
+        """With a corpus, one of its own steps in order, at its own size."""
+        id, arguments, text = self.read()
+        if not self._corpus:
+            return Turn(id, "", arguments, text, RESULT_TOKENS)
+        turns = _corpus_turns(self._corpus)
+        return replace(turns[next(self._turns) % len(turns)], id=id)
+
+    def turns(self, tokens: int) -> list[Turn]:
+        found: list[Turn] = []
+        while tokens > 0:
+            found.append(self.turn())
+            tokens -= found[-1].tokens
+        return found
 
     def step(self, characters: int | None = None) -> list[Json]:
         """A call and its result as OpenAI Responses items, which the peer stores as they are."""
@@ -106,3 +134,23 @@ def _corpus_pieces(corpus: Path) -> list[str]:
                 tokens += encoding.encode_ordinary(result.text + "\n")
     starts = range(0, len(tokens) - RESULT_TOKENS, RESULT_TOKENS)
     return [encoding.decode(tokens[start : start + RESULT_TOKENS]) for start in starts]
+
+
+@functools.cache
+def _corpus_turns(corpus: Path) -> list[Turn]:
+    from ebbtide.formats import FORMATS
+
+    from .corpus import long_transcripts
+
+    turns, said, calls = [], "", {}
+    for recording in long_transcripts(corpus, FORMATS).values():
+        for message in map(FORMATS[recording.format].parse, recording.messages):
+            said += message.text if message.role == "assistant" else ""
+            calls |= {call.id: call for call in message.calls}
+            for result in (result for result in message.results if result.call_id in calls):
+                given = calls[result.call_id].parsed_arguments()
+                arguments = given if isinstance(given, dict) else {"input": given}
+                tokens = count(f"{said} {json.dumps(arguments)} {result.text}")
+                turns.append(Turn("", said.strip(), arguments, result.text or "Done.", tokens))
+                said = ""
+    return turns

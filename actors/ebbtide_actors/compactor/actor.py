@@ -20,6 +20,8 @@ from .schedule import Demanded, Ended, Pressure, Schedule, Signal, Summarised, T
 from .summary import jobs
 from .summary.narrator import Narrator
 
+_WORTH_INDEXING = 200_000  # bytes; a search adds less than that in a few milliseconds
+
 
 class _Work:
     """One conversation's schedule, and what its tasks need."""
@@ -154,7 +156,7 @@ class Compactor(Actor[Message]):
     async def _index(self, key: int, length: int) -> None:
         with suppress(Exception):  # search catches up by itself
             for _ in range(length):  # each round adds at least one message
-                if await self._background.run(self._store.index_some, key):
+                if await self._background.run(self._store.index_some, key, _WORTH_INDEXING):
                     return
 
     async def _summarise(self, work: _Work, cause: Compact, scope: anyio.CancelScope) -> None:

@@ -65,7 +65,8 @@ class Folder(Struct):
         if trigger == "hard-limit" and standby and standby.serves(snapshot, setup):
             planned: Proposal | None = standby.proposal
         else:
-            planned = await self.workers.bulk.run(worthwhile, snapshot)
+            threads = self.workers.folds if trigger == "threshold" else self.workers.bulk
+            planned = await threads.run(worthwhile, snapshot)
 
         def decide(snapshot: Snapshot, replan: bool) -> Change | None:
             if not planned or not _is_due(snapshot, seen, setup, trigger):

@@ -23,6 +23,8 @@ R = TypeVar("R")
 
 
 LOCK_SECONDS = 5.0
+_BREATH_SECONDS = 0.001
+_breath = threading.local()
 
 
 class Backoff:
@@ -155,6 +157,7 @@ class Workers:
         self.readers = Threads("read", 6)
         self.counter = Threads("count", 1)
         self.bulk = Threads("bulk", 3)  # large inputs, for which a caller is waiting
+        self.folds = Threads("fold", 1)  # that nobody waits for. A second would only delay the loop
         self.background = Threads("background", 1)  # work for which nobody is waiting
         self.searchers = Threads("search", 2)
         self.leases = Threads("lease", 1)  # one, so that a release cannot overtake its acquisition
@@ -183,7 +186,9 @@ class Workers:
 
 def breathe() -> None:
     """Hands the interpreter to the event loop, which would otherwise wait out a 5 ms slice for it."""
-    time.sleep(0)
+    if time.perf_counter() > getattr(_breath, "next", 0.0):  # a pause takes longer than many a loop's turn
+        time.sleep(0)
+        _breath.next = time.perf_counter() + _BREATH_SECONDS
 
 
 def paced(items: Iterable[T]) -> Iterator[T]:

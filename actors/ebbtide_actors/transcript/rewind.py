@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from msgspec import structs
 
 from ..model.errors import Conflict
-from ..model.message import Call, Json
+from ..model.message import Call
 from ..model.metadata import shown
 from ..model.reasoning import edited
 from ..model.setup import Setup
@@ -39,9 +39,7 @@ def rewound(store: Store, snapshot: Snapshot, setup: Setup, length: int, asks_an
         limit = structs.replace(limit, tokens=None) if limit else None
         meter = structs.replace(meter, calibration=structs.replace(meter.calibration, anchor=None))
     start = structs.replace(snapshot.cut_at(length), length=length, meter=meter, limit=limit)
-    start = structs.replace(
-        start, summary=summary, superseded=tuple(told), lessons=_lessons(snapshot, length)
-    )
+    start = structs.replace(start, summary=summary, superseded=tuple(told), lessons={})
     if not length:
         return start.with_steps((), digest=b"", folded=0, narrated=0, compacted_to=0, deferred=())
     start = structs.replace(start, deferred=(*snapshot.deferred, *_deferred_again(snapshot, length)))
@@ -56,15 +54,6 @@ def rewound(store: Store, snapshot: Snapshot, setup: Setup, length: int, asks_an
         result = start.with_steps(steps)
         gone = _calls(snapshot.steps) - _calls(steps)
     return structs.replace(result, deferred=tuple(call for call in start.deferred if call not in gone))
-
-
-def _lessons(snapshot: Snapshot, length: int) -> dict[str, Json]:
-    """Less what they say of messages that are going."""
-    return {
-        server: lesson | {"pictures_from": length} if lesson.get("pictures_from", 0) > length else lesson
-        for server, lesson in snapshot.lessons.items()
-        if length
-    }
 
 
 def _calls(steps: Iterable[Step]) -> set[Call]:

@@ -215,15 +215,24 @@ def _aligned(
             admitted[at] = admitted.get(at) or session.wire.admit(messages[at], f"messages[{at}]")
             yield admitted[at].message
 
+    def keep(ends: Sequence[int | None]) -> None:
+        for at, end in enumerate(ends, len(mirror.items)):
+            mirror.items.append(_kept(messages[at], admitted[at]))
+            mirror.ends.append(end)
+            mirror.size += admitted.pop(at).size
+
     mirror.epoch = seen.epoch
     for number, unit in enumerate(rest):
         start = len(mirror.items)
         if not (taken := _taken(unit, given(start), session.wire.format.pairs_by_name)):
-            return Match(seen, mirror, _revises(rest[number:], given(start)))
-        for at in range(start, start + taken):
-            mirror.items.append(_kept(messages[at], admitted[at]))
-            mirror.size += admitted.pop(at).size
-        mirror.ends += [*[None] * (taken - 1), unit.stop]
+            revises = _revises(rest[number:], given(start))
+            if unit.is_recorded:  # of a reply in several items, those that came again as they were can stay
+                same = takewhile(
+                    lambda pair: pair[0].wire == pair[1].wire, zip(unit.messages, given(start), strict=False)
+                )
+                keep([mirror.length + 1 + at for at, _ in enumerate(same)])
+            return Match(seen, mirror, revises)
+        keep([*[None] * (taken - 1), unit.stop])
     return Match(seen, mirror)
 
 

@@ -21,15 +21,15 @@ class Index:
         self._turns: WeakValueDictionary[int, threading.Semaphore] = WeakValueDictionary()
         self._lending = threading.Lock()
 
-    def extend(self, key: int) -> bool:
-        """True once nothing is missing."""
+    def extend(self, key: int, least: int = 0) -> bool:
+        """True once nothing is missing, or less than `least` bytes."""
         with self._lending:
             turn = self._turns.setdefault(key, threading.Semaphore())
         with turn:  # or two threads would prepare the same text, and one of them in vain
-            return self._extend(key)
+            return self._extend(key, least)
 
-    def _extend(self, key: int) -> bool:
-        missing = self._database.read(partial(_missing, key))
+    def _extend(self, key: int, least: int) -> bool:
+        missing = self._database.read(partial(_missing, key, least))
         if missing is None:
             return True
         format, truncated_at, rows, last = missing
@@ -80,7 +80,7 @@ class Index:
             yield start, None
 
 
-def _missing(key: int, transaction: Transaction) -> tuple[str, int, list[Row], bool] | None:
+def _missing(key: int, least: int, transaction: Transaction) -> tuple[str, int, list[Row], bool] | None:
     found = transaction.fetch("SELECT format, indexed, truncated_at FROM ebbtide_heads WHERE key = ?", [key])
     if not found:
         return None
@@ -93,6 +93,6 @@ def _missing(key: int, transaction: Transaction) -> tuple[str, int, list[Row], b
         if total > _CHARACTERS and stop > start:
             break
         stop = (id & END) + 1
-    if stop == start:
+    if stop == start or (total < least and len(sizes) <= _MESSAGES):
         return None
     return format, truncated_at, SqlReading(transaction).rows(key, start, stop), stop - start == len(sizes)

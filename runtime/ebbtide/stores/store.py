@@ -159,8 +159,8 @@ class SqlStore:
         sql = "DELETE FROM ebbtide_leases WHERE digest = ? AND holder = ?"
         self._database.write(lambda transaction: transaction.run(sql, _lease(lease)))
 
-    def index_some(self, key: int) -> bool:
-        return self.read_only or self._index.extend(key)
+    def index_some(self, key: int, least: int = 0) -> bool:
+        return self.read_only or self._index.extend(key, least)
 
     def find(self, key: int, needle: str) -> list[Row]:
         """The newest 50 messages whose JSON holds `needle`, newest first. It scans the conversation."""
