@@ -7,11 +7,14 @@ and errors. Whatever needs to see the arguments goes through `create`: a cloud's
 
 import inspect
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import cache, partial
 from operator import attrgetter
 from pkgutil import resolve_name
 from types import MethodType
 from typing import Any
+
+import msgspec
 
 from ebbtide_actors.model.message import Json
 
@@ -22,6 +25,7 @@ from .request import Request
 Send = Callable[[Request], Awaitable[Any]]
 
 _SDKS = ("anthropic", "openai", "google")
+_GOOGLE_OPTIONS = ("http_options", "automatic_function_calling")
 _POST_OPTIONS = {"extra_headers": "headers", "extra_query": "params", "timeout": "timeout"}
 
 
@@ -61,13 +65,13 @@ def _is_plain(client: Any, sdk: Sdk) -> bool:
     ):
         return False
     create = attrgetter(sdk.resource)(client).create
-    # A wrapper copies the names of what it wraps, but not its globals.
-    origin = getattr(create, "__globals__", {}).get("__name__", "")
-    return (
-        type(create) is MethodType
-        and origin.startswith(f"{sdk.package}.")
-        and "content" in _keywords(client.post.__func__)
-    )
+    return _is_the_sdks(create, sdk.package) and "content" in _keywords(client.post.__func__)
+
+
+def _is_the_sdks(method: Any, package: str) -> bool:
+    """A wrapper copies the names of what it wraps, but not its globals."""
+    origin = getattr(method, "__globals__", {}).get("__name__", "")
+    return type(method) is MethodType and origin.startswith(f"{package}.")
 
 
 async def _post(client: Any, format: Format, stream: bool, request: Request) -> Any:
@@ -113,5 +117,25 @@ def _keywords(function: Callable[..., Any]) -> frozenset[str]:
 
 
 async def _generate(client: Any, stream: bool, request: Request) -> Any:
+    """Google's SDK takes no bytes, but it puts `extra_body` into the request unchecked."""
     generate = client.models.generate_content_stream if stream else client.models.generate_content
-    return await _awaitable(generate(**request.params))
+    payload, config = request._payload, request._payload.fields["config"]
+    if (
+        not _is_the_sdks(generate, "google")
+        or _has_extra_body(client)
+        or not config.keys().isdisjoint(_GOOGLE_OPTIONS)
+    ):
+        return await _awaitable(generate(**request.params))
+    unchecked = {"extra_body": {payload.key: payload.messages.items}}
+    config = msgspec.to_builtins(config) | {
+        "http_options": unchecked,
+        "automatic_function_calling": {"disable": True},
+    }
+    return await generate(model=payload.fields["model"], contents="-", config=config)
+
+
+def _has_extra_body(client: Any) -> bool:
+    """A request's own would replace it."""
+    with suppress(AttributeError):
+        return bool(client.models._api_client._http_options.extra_body)
+    return True

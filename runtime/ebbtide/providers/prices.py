@@ -1,7 +1,9 @@
 """Windows and prices, from genai-prices. It is slow to import, so it is imported on first use."""
 
 import re
-from contextlib import suppress
+import time
+from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
 from msgspec import Struct
@@ -15,27 +17,44 @@ class Listing(Struct, frozen=True):
     model: str
     provider_id: str
     window: int | None
+    tiers: frozenset[int] = frozenset({0})  # the sizes of input past which the prices change
 
     def costs(self, report: Report) -> tuple[float, float] | None:
         """Dollars as billed, and as they would be with no cache. None where they cannot be known."""
-        usage = report.usage
+        usage, minute = report.usage, int(time.time() // 60)  # some prices go by the time of day
         # A gateway that fills a cache and reads it in one call reports the same tokens as both.
         written = min(usage.cache_write_tokens, usage.input_tokens - usage.cache_read_tokens)
-        cached = {"cache_read_tokens": usage.cache_read_tokens, "cache_write_tokens": written}
-        if report.long_writes:
-            cached["cache_write_1h_tokens"] = min(report.long_writes, written)
-        with suppress(ValueError, LookupError):  # figures that cannot be priced are no reason to lose a reply
-            return None if report.has_extras else (self._price(report, **cached), self._price(report))
-        return None
+        if report.has_extras or written < 0:
+            return None
+        tier = max(start for start in self.tiers if start < max(1, usage.input_tokens))
+        fee, input, output, read, write, hour = _rates(self, tier, minute)
+        uncached = fee + input * usage.input_tokens + output * usage.output_tokens
+        return uncached + read * usage.cache_read_tokens + write * written + hour * min(
+            report.long_writes, written
+        ), uncached
 
-    def _price(self, report: Report, **cached: int) -> float:
-        import genai_prices
 
-        usage = report.usage
-        tokens = genai_prices.Usage(
-            input_tokens=usage.input_tokens, output_tokens=usage.output_tokens, **cached
-        )
-        return float(genai_prices.calc_price(tokens, self.model, provider_id=self.provider_id).total_price)
+@lru_cache(256)
+def _rates(listing: Listing, tier: int, minute: int) -> tuple[float, ...]:
+    """The fee for a call, the price of a token in and out, and what reading, writing and the hour each add.
+
+    Within a tier a price is linear, and asking the library takes a fifth of a whole call.
+    """
+    import genai_prices
+
+    def price(**tokens: int) -> Decimal:
+        usage = genai_prices.Usage(**tokens)
+        return genai_prices.calc_price(usage, listing.model, provider_id=listing.provider_id).total_price
+
+    size = tier + 1
+    fee, plain = price(input_tokens=0), price(input_tokens=size)
+    written = price(input_tokens=size, cache_write_tokens=1)
+    rates = (
+        *(fee, (plain - fee) / size, price(input_tokens=size, output_tokens=1) - plain),
+        *(price(input_tokens=size, cache_read_tokens=1) - plain, written - plain),
+        price(input_tokens=size, cache_write_tokens=1, cache_write_1h_tokens=1) - written,
+    )
+    return tuple(map(float, rates))
 
 
 def find_listing(model: str, provider: Provider, server: str | None = None) -> Listing | None:
@@ -63,7 +82,9 @@ def find_listing(model: str, provider: Provider, server: str | None = None) -> L
             found = genai_prices.calc_price(genai_prices.Usage(input_tokens=1), name, **place)
         except LookupError:
             continue
-        return Listing(name, found.provider.id, found.model.context_window)
+        prices = vars(found.model_price).values()
+        tiers = frozenset({0, *(tier.start for price in prices for tier in getattr(price, "tiers", ()))})
+        return Listing(name, found.provider.id, found.model.context_window, tiers)
     return None
 
 

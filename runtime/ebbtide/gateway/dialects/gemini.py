@@ -63,7 +63,7 @@ class GeminiDialect(Dialect):
         return {"error": {"code": status, "message": message, "status": _STATUSES.get(status, "INTERNAL")}}
 
     def error_event(self, body: Json) -> Json:
-        return {"error": body["error"]}
+        return {"error": {"code": 500} | body["error"]}
 
     def _hides(self, part: Json) -> bool:
         if not (key := key_in(part, CALL)):
