@@ -18,7 +18,8 @@ from .common import Config, Table
 
 _PACKAGES = (
     *("ebbtide", "anyio", "msgspec", "tiktoken"),
-    *("openai-agents", "langchain", "pydantic-ai-slim", "pydantic-ai-harness"),
+    *("openai-agents", "langchain", "pydantic-ai-slim", "pydantic-ai-harness", "cliffcompaction"),
+    *("anthropic", "openai", "google-genai"),
 )
 _UNITS = {"_per_s": "/s", "_us": " µs", "_kb": " KB", "_mb": " MB"}
 

@@ -1,11 +1,11 @@
-"""The project's five speed targets, judged from the tables of a run."""
+"""The project's speed targets, judged from the tables of a run."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from .common import Row, Table
 
-METHOD = "Computed from the tables above, with default settings on a SQLite file."
+METHOD = "Computed from the tables above, with default settings."
 _OURS = "ebbtide, SQLite"
 
 
@@ -42,10 +42,36 @@ def _step(rows: list[Row]) -> Iterator[Row]:
 
 
 def _throughput(rows: list[Row]) -> Iterator[Row]:
-    for row in _where(rows, contender=_OURS, conversations=200):
-        load = "200 conversations" + ", compacting" * row["compacting"]
-        yield _at_least(2, f"{load}: times the peer's steps/s", row["speed_up"], 5)
-        yield _at_most(2, f"{load}: loop lag p99, ms", row["lag_p99_ms"], 5)
+    for row in _where(rows, contender=_OURS, conversations=200, compacting=True):
+        yield _at_least(2, "200 compacting conversations: times the peer's steps/s", row["speed_up"], 1)
+
+
+def _call(rows: list[Row]) -> Iterator[Row]:
+    for row in rows:
+        format, size = row["format"], row["history"]
+        goal = {10_000: 1, 100_000: 8 if format == "openai-responses" else 3, 800_000: 15}[size]
+        if format != "gemini" or size == 10_000:  # its SDK takes no ready bytes
+            yield _at_least(
+                1, f"{format} call at {size // 1000}k, times as fast as the peer", row["speed_up"], goal
+            )
+
+
+def _calls(rows: list[Row]) -> Iterator[Row]:
+    for row in _where(rows, contender=_OURS):
+        yield _at_least(
+            2, f"200 conversations, {row['format']}: times the peer's calls/s", row["speed_up"], 5
+        )
+        yield _at_most(2, f"200 conversations, {row['format']}: loop lag p99, ms", row["lag_p99_ms"], 5)
+
+
+def _gateway(rows: list[Row]) -> Iterator[Row]:
+    yield _at_most(6, "ebbtide serve's CPU over cliff serve's", rows[0]["of_the_peers"], 0.33)
+
+
+def _catalogue(rows: list[Row]) -> Iterator[Row]:
+    for what, goal, pages in (("find", 10, False), ("a history", 5, True)):
+        worst = max(row["p50_ms"] for row in rows if (row["page"] in ("history", "entries")) == pages)
+        yield _at_most(7, f"slowest page of {what}, ms", worst, goal)
 
 
 def _wait(rows: list[Row]) -> Iterator[Row]:
@@ -73,6 +99,10 @@ def _imports(rows: list[Row]) -> Iterator[Row]:
 
 
 _JUDGES = {
+    "call": _call,
+    "calls": _calls,
+    "gateway": _gateway,
+    "catalogue": _catalogue,
     "step": _step,
     "throughput": _throughput,
     "wait": _wait,

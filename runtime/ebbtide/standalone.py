@@ -291,7 +291,7 @@ class _Desk(Struct):
         answer = self.manager.compressor.summarizer(job)
         return _wait_for(answer, _DEFAULTS.summary_timeout) if inspect.isawaitable(answer) else answer
 
-    async def charge(self, answer: Any) -> None:
+    async def charge(self, costs: tuple[float, float] | None) -> None:
         """A `ContextManager` keeps no account of costs."""
 
     async def keep(self, summary: Summary) -> None:

@@ -6,9 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from benchmarks.harness import sections
 from benchmarks.harness.common import Table
 from benchmarks.harness.targets import judge
 from benchmarks.harness.workload import RESULT_TOKENS, Workload, count
+
+from support.corpus import write_corpus
 
 ROOT = Path(__file__).parents[2]
 
@@ -33,12 +36,20 @@ def test_a_verdict_follows_the_measurement(ratio: float, met: bool) -> None:
     assert (row["measured"], row["met"]) == (ratio, met)
 
 
-def test_a_quick_section_gives_rows_and_verdicts(tmp_path: Path) -> None:
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    return write_corpus(tmp_path_factory.mktemp("corpus"))
+
+
+@pytest.mark.parametrize("section", sections.DEFAULT + sections.OPTIONAL)
+def test_every_section_runs_and_gives_rows(section, corpus, tmp_path):
     output = tmp_path / "results.json"
-    command = [sys.executable, "-m", "benchmarks", "--quick", "--only", "stalls", "--json", str(output)]
-    assert "longest stall" in subprocess.check_output(command, cwd=ROOT, text=True)
+    command = [sys.executable, "-m", "benchmarks", "--quick", "--only", section, "--json", output]
+    command += ["--corpus", corpus] if section in sections.ON_CORPUS else []
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
     results = json.loads(output.read_text())
-    [table] = results["tables"]
-    assert all(row.keys() == table["rows"][0].keys() and row["call_ms"] > 0 for row in table["rows"])
-    assert {(row["target"], type(row["met"])) for row in results["targets"]} == {(4, bool)}
-    assert results["environment"]["hardware"]
+    assert results["tables"] and all(
+        table["rows"] and table["name"] in done.stdout for table in results["tables"]
+    )
+    assert all(isinstance(row["met"], bool) for row in results["targets"])

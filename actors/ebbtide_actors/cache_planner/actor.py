@@ -13,6 +13,8 @@ from . import rules
 
 
 class CachePlanner(Actor[Admitted | Measured | Forget]):
+    burst = 1  # a caller that it answers goes on into an SDK, and many at once would make the loop lag
+
     def __init__(self, publish: Callable[[Event], None], clock: Callable[[], float]) -> None:
         super().__init__()
         self._publish, self._clock = publish, clock

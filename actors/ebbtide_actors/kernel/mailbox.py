@@ -6,6 +6,7 @@ at the door instead.
 
 import logging
 import math
+import time
 from abc import ABC, abstractmethod
 from typing import Generic, TypeVar, cast
 
@@ -20,7 +21,8 @@ from .logs import log
 T = TypeVar("T")
 M = TypeVar("M")
 
-_BURST = 8  # messages handled before other tasks get a turn
+# A long turn of the loop is the application's own doing. It earns more messages, or the actors would starve.
+_SECONDS_PER_MESSAGE = 0.003
 
 
 class Promise(Generic[T]):
@@ -42,9 +44,8 @@ class Promise(Generic[T]):
 
     def fail(self, error: BaseException) -> None:
         if not self._is_settled:
-            self._error, self._is_settled = error, True
-            if self._wake:
-                self._wake.set()
+            self._error = error
+            self.keep(cast(T, None))
 
     def settle(self, outcome: T | Exception) -> None:
         if isinstance(outcome, Exception):
@@ -74,6 +75,7 @@ class Flush(Question[None], frozen=True):
 
 class Actor(ABC, Generic[M]):
     tasks: TaskGroup  # for slow work
+    burst = 8  # messages handled before other tasks get a turn
 
     def __init__(self) -> None:
         self._send, self._receive = anyio.create_memory_object_stream[M](math.inf)
@@ -104,15 +106,18 @@ class Actor(ABC, Generic[M]):
 
     async def run(self) -> None:
         self._event = type(anyio.Event())  # this backend's own, so that it is not looked up for every message
+        burst = self.burst
         try:
             while True:
                 if self._queued:
+                    started = time.perf_counter()
                     await anyio.lowlevel.checkpoint()
+                    burst = self.burst + int((time.perf_counter() - started) / _SECONDS_PER_MESSAGE)
                 else:  # not `receive`, which would spend a turn of the loop before it starts to wait
                     self._wake = self._event()
                     await self._wake.wait()
                     self._wake = None
-                for _ in range(min(_BURST, self._queued)):
+                for _ in range(min(burst, self._queued)):
                     self._supervise(self._receive.receive_nowait())
         finally:
             self._close()

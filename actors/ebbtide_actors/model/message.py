@@ -72,6 +72,7 @@ class Message(Struct, frozen=True, gc=False):
     blocks: tuple[str, ...] = ()  # JSON: the part of `other` that means something to another provider
     open_uses: tuple[str, ...] = ()  # ids of server tools' calls whose results are still to come
     closed_uses: tuple[str, ...] = ()  # and of those from earlier replies that it answers
+    awaits_server: bool = False  # a tool of the provider's is still running, or made one of its calls
 
     @property
     def has_media(self) -> bool:

@@ -32,6 +32,12 @@ class SummaryJob(Struct, frozen=True):
 Summarizer = Callable[[SummaryJob], Awaitable[Any]]
 
 
+class SummaryAnswer(Struct, frozen=True):
+    text: str
+    fault: str = ""  # why it must not be used
+    costs: tuple[float, float] | None = None  # dollars as billed and with no cache, where they are known
+
+
 class RejectedSummary(Exception):
     """The summariser's answer must not enter the view. The argument says why."""
 
@@ -46,11 +52,7 @@ class Wire(Protocol):
     def summary_job(self, view: Snapshot | None, prompt: str, text: str, max_tokens: int) -> SummaryJob:
         """A request that adds `prompt` to `view`, or that holds `prompt` alone."""
 
-    def summary_text(self, answer: Any) -> str:
-        """Raises `RejectedSummary` for a reply that was cut off or that calls a tool."""
-
-    def summary_costs(self, answer: Any) -> tuple[float, float] | None:
-        """Dollars as billed and with no cache. None where they cannot be known."""
+    def read_summary(self, answer: Any) -> SummaryAnswer: ...
 
 
 class CacheProfile(Struct, frozen=True):

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from ebbtide_actors.model.message import Counts, Json, Media, Message, Shown
-from ebbtide_actors.model.setup import Counter, RejectedSummary, SummaryJob
+from ebbtide_actors.model.setup import Counter, SummaryAnswer, SummaryJob
 from ebbtide_actors.model.usage import CachePlan, Report
 from ebbtide_actors.model.view import Snapshot, Step
 from ebbtide_actors.transcript.changes import Arrival
@@ -142,35 +142,30 @@ class Wire(Struct, frozen=True, eq=False):
         params = self._payload(structs.replace(parts, options=options), []).params()
         return SummaryJob(params, text, self.format.name, max_tokens)
 
-    def summary_text(self, answer: Any) -> str:
-        if isinstance(answer, str):
-            return repaired(answer)
-        if not (read := self._read_summary(answer)):
-            raise RejectedSummary("the summariser returned neither text nor a provider's response")
-        response, messages = read
-        if response.ending != "complete":
-            raise RejectedSummary("the summary was cut off")
-        if any(message.calls for message in messages):
-            raise RejectedSummary("the summariser called a tool")
-        return "\n".join(message.text for message in messages)
-
-    def summary_costs(self, answer: Any) -> tuple[float, float] | None:
-        if isinstance(answer, str) or not (read := self._read_summary(answer)) or not read[0].report:
-            return None
-        given = plain(answer, "summary")
-        model = str(given.get("model") or given.get("modelVersion") or given.get("model_version") or "")
-        if model.startswith(self.model):
-            return self.costs(read[0].report)
-        listing = find_listing(model, find_provider(None, model, False)) if model else None
-        return listing.costs(read[0].report) if listing else None
-
-    def _read_summary(self, answer: Any) -> tuple[Response, list[Message]] | None:
+    def read_summary(self, answer: Any) -> SummaryAnswer:
         """The summariser may have used any provider, so its response may be in any format."""
+        if isinstance(answer, str):
+            return SummaryAnswer(repaired(answer))
         for format in dict.fromkeys((self.format, *FORMATS.values())):
             with suppress(Malformed, ValueError, TypeError):
-                response = format.read_response(dict(plain(answer, "summary")))
-                return response, [format.parse(message) for message in response.messages]
-        return None
+                response = format.read_response(given := dict(plain(answer, "summary")))
+                messages = [format.parse(message) for message in response.messages]
+                fault = "the summariser called a tool" * any(message.calls for message in messages)
+                return SummaryAnswer(
+                    "\n".join(message.text for message in messages),
+                    fault if response.ending == "complete" else "the summary was cut off",
+                    self._summary_costs(given, response.report) if response.report else None,
+                )
+        return SummaryAnswer("", "the summariser returned neither text nor a provider's response")
+
+    def _summary_costs(self, response: Json, report: Report) -> tuple[float, float] | None:
+        model = str(
+            response.get("model") or response.get("modelVersion") or response.get("model_version") or ""
+        )
+        if model.startswith(self.model):
+            return self.costs(report)
+        listing = find_listing(model, find_provider(None, model, False)) if model else None
+        return listing.costs(report) if listing else None
 
     def costs(self, report: Report) -> tuple[float, float] | None:
         is_unlisted = self.buys_long_cache and report.usage.cache_write_tokens
@@ -180,11 +175,8 @@ class Wire(Struct, frozen=True, eq=False):
 def awaiting_server(view: Snapshot) -> Step | None:
     """The last reply, if a tool of the provider's is still running for it."""
     last = next((step for step in reversed(view.steps) if step.kind in ("reply", "user")), None)
-    messages = (
-        [entry.message for entry in last.entries] if last and last.kind == "reply" and not last.flat else []
-    )
-    runs = any(m.open_uses or any('"tool_id"' in call.extras for call in m.calls) for m in messages)
-    return last if runs else None
+    entries = last.entries if last and last.kind == "reply" and not last.flat else ()
+    return last if any(entry.message.awaits_server for entry in entries) else None
 
 
 def _container(view: Snapshot) -> Json:

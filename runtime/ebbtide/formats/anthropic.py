@@ -96,6 +96,11 @@ def _standing(content: Any) -> Any:
     return before + blocks[last:]
 
 
+def _caller(block: Json) -> Any:
+    """The id of the provider's tool whose code made this call, if one did."""
+    return next((caller.get("tool_id") for caller in objects([block.get("caller")])), None)
+
+
 def _uncited(block: Json) -> Json:
     counted = any(
         "document_index" in c or "search_result_index" in c for c in objects(block.get("citations"))
@@ -158,13 +163,15 @@ class Anthropic(Format):
         blocks = _standing(message["content"])
         uses = [str(block.get("id")) for block in blocks if block["type"] in _SERVER_USES]
         answered = [str(block["tool_use_id"]) for block in blocks if block.get("tool_use_id")]
-        callers = [caller.get("tool_id") for block in blocks for caller in objects([block.get("caller")])]
+        callers, open_uses = map(_caller, blocks), tuple(id for id in uses if id not in answered)
         return content.message(
             *(role, message, rest),
             joins=True,
             continues=any(id not in (None, *uses) for id in (*answered, *callers)),
-            open_uses=tuple(id for id in uses if id not in answered),
+            open_uses=open_uses,
             closed_uses=tuple(answered),
+            awaits_server=bool(open_uses)
+            or any(block["type"] == "tool_use" and _caller(block) for block in blocks),
         )
 
     def text_part(self, text: str) -> Json:
@@ -244,7 +251,7 @@ class Anthropic(Format):
 
     def without_uses(self, message: Json, ids: Collection[str]) -> Json:
         def freed(block: Json) -> Json:
-            is_theirs = any(caller.get("tool_id") in ids for caller in objects([block.get("caller")]))
+            is_theirs = _caller(block) in ids
             return {key: value for key, value in block.items() if key != "caller"} if is_theirs else block
 
         kept = [freed(block) for block in message["content"] if block.get("id") not in ids]

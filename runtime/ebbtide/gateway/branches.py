@@ -20,10 +20,13 @@ from ebbtide_actors.transcript.commands import Fork, Open
 from ..conversation.follow import Match, follow, match
 from ..conversation.meaning import canonical
 from ..conversation.session import Session
-from ..formats.normalize import plain
 from ..stores.catalogue import Query
 from .http import NAME_HEADER
 
+# By a digest of a message's bytes: one of its meaning, and whether it is part of a reply.
+Known = dict[bytes, tuple[bytes, bool]]
+
+_MOST_KNOWN = 20_000
 _CANDIDATES = 32  # for one label, latest first
 _REPLY_REACH = 256  # messages at the end of a list, among which its last two replies are looked for
 
@@ -31,15 +34,32 @@ _REPLY_REACH = 256  # messages at the end of a list, among which its last two re
 class Branches:
     """For one request. `session` has its settings, and no name yet."""
 
-    def __init__(self, session: Session, messages: list[Raw], scope: bytes, name: str) -> None:
-        self._messages, self._labels = (
-            messages,
-            dict(_labels(messages, scope + f"{session.setup.format} {name}".encode())),
-        )
+    def __init__(self, session: Session, messages: list[Raw], scope: bytes, name: str, known: Known) -> None:
+        self._messages, self._wire, self._known = messages, session.wire, known
+        self._seed = hashlib.sha256(scope + f"{session.setup.format} {name}".encode())
+        self._labels = dict(self._chain())
         self._own = {f"{OWN}at.{at}": digest for at, digest in self._labels.items()} | (
             {} if name else UNNAMED
         )
         self._session = structs.replace(session, metadata=self._own | ({NAME_HEADER: name} if name else {}))
+
+    def _chain(self) -> Iterator[tuple[int, str]]:
+        digest, at = self._seed.copy(), 0
+        while at < len(self._messages):
+            digest.update(self._read(at)[0])
+            yield at, digest.hexdigest()[:20]
+            at += max(1, at // 2)
+
+    def _read(self, at: int) -> tuple[bytes, bool]:
+        spelling = self._seed.copy()
+        spelling.update(self._messages[at])
+        if not (found := self._known.get(key := spelling.digest())):
+            message = self._wire.admit(self._messages[at], f"messages[{at}]").message
+            meaning = hashlib.sha256(msgspec.json.encode(canonical(message.wire), order="sorted")).digest()
+            if len(self._known) >= _MOST_KNOWN:
+                self._known.clear()
+            found = self._known[key] = meaning, message.role == "assistant"
+        return found
 
     async def place(self, alone: bool) -> tuple[Session, Snapshot] | None:
         """A conversation whose log is now this list. `alone` for one that no other request has been given."""
@@ -77,9 +97,9 @@ class Branches:
 
     def _reply_starts(self) -> tuple[int, int]:
         """Where the last request ended, and the one before it, whose messages have been sent twice by now."""
-        starts, follows_reply, wire = list[int](), False, self._session.wire
+        starts, follows_reply = list[int](), False
         for at in range(len(self._messages) - 1, max(-1, len(self._messages) - _REPLY_REACH), -1):
-            is_reply = wire.admit(self._messages[at], f"messages[{at}]").message.role == "assistant"
+            is_reply = self._read(at)[1]
             starts += [at + 1] if follows_reply and not is_reply else []
             if len(starts) == 2:
                 break
@@ -99,12 +119,3 @@ class Branches:
 
 def _goes_on(found: Match) -> bool:
     return found.extends or found.revises
-
-
-def _labels(messages: list[Raw], seed: bytes) -> Iterator[tuple[int, str]]:
-    digest, at = hashlib.sha256(seed), 0
-    while at < len(messages):
-        message = canonical(plain(messages[at], f"messages[{at}]"))
-        digest.update(msgspec.json.encode(message, order="sorted"))
-        yield at, digest.hexdigest()[:20]
-        at += max(1, at // 2)

@@ -17,7 +17,7 @@ from ..formats.normalize import checked_id, decoded
 from ..providers.catalog import UNKNOWN, find_provider
 from ..providers.rules import Rules
 from ..runtime import Runtime
-from .branches import Branches
+from .branches import Branches, Known
 from .dialects import dialect_of
 from .dialects.base import Dialect
 from .dialects.openai_chat import openai_error
@@ -63,6 +63,7 @@ class Gateway:
             raise ValueError("window must be a positive number of tokens")
         self._runtime, self._provider, self._summarize = runtime, provider, summarize
         self._settings: dict[str, Any] = {"window": window, "policy": policy, "rules": rules}
+        self._known: Known = {}
 
     def async_client(self, **options: Any) -> "httpx2.AsyncClient":
         """For an async SDK's `http_client=`. `options` are httpx2's, such as `proxy` or `headers`."""
@@ -113,7 +114,9 @@ class Gateway:
         except (TypeError, LookupError, AttributeError):
             raise InvalidMessage("body: a field has a shape that this API does not take") from None
         dialect.hides = session.wire.answers_recall
-        return await Exchange(dialect, Branches(session, messages, call.scope(), name), send).run()
+        return await Exchange(
+            dialect, Branches(session, messages, call.scope(), name, self._known), send
+        ).run()
 
 
 def refusal(call: Call, status: int, message: str) -> Answer:

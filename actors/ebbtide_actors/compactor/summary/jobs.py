@@ -1,14 +1,13 @@
 """What the summariser is asked, and which answers are kept."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from msgspec import Struct, structs
 
 from ...budget.rules import gauge
 from ...model.errors import Error
 from ...model.message import Entry
-from ...model.setup import RejectedSummary, Setup, SummaryJob
+from ...model.setup import RejectedSummary, Setup, SummaryAnswer, SummaryJob
 from ...model.tags import clip, quote, wrap
 from ...model.view import Snapshot, Summary
 from ...transcript.changes import refitted
@@ -127,10 +126,9 @@ def reason(error: BaseException) -> str:
     return str(error) if isinstance(error, RejectedSummary | Error) else type(error).__name__
 
 
-def accept(answer: Any, piece: Piece, setup: Setup) -> str:
-    text = setup.wire.summary_text(answer).strip()
-    if not text:
-        raise RejectedSummary("the summary is empty")
+def accept(answer: SummaryAnswer, piece: Piece, setup: Setup) -> str:
+    if answer.fault or not (text := answer.text.strip()):
+        raise RejectedSummary(answer.fault or "the summary is empty")
     if len(text) > piece.most_tokens * 20 or setup.count(text) > piece.most_tokens:
         raise RejectedSummary("the summary is too long")
     return text

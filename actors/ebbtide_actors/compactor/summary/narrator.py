@@ -85,9 +85,7 @@ class _Desk(Struct):
 
         await self.narrator.transcript.ask(Write(self.session, decide))
 
-    async def charge(self, answer: Any) -> None:
-        costs = await self.run(self.session.setup.wire.summary_costs, answer)
-
+    async def charge(self, costs: tuple[float, float] | None) -> None:
         def decide(now: Snapshot) -> Change | None:
             meter = now.meter.charged(costs)
             return Change(edits=[Metered(meter)]) if now.key == self.seen.key and meter != now.meter else None

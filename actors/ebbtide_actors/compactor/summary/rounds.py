@@ -26,7 +26,7 @@ class Desk(Protocol):
 
     async def call(self, job: SummaryJob) -> Any: ...
 
-    async def charge(self, answer: Any) -> None: ...
+    async def charge(self, costs: tuple[float, float] | None) -> None: ...
 
     async def keep(self, summary: Summary) -> None: ...
 
@@ -43,8 +43,9 @@ async def summarise(desk: Desk, setup: Setup, seen: Snapshot, focus: str | None,
             if not is_same or done or (start >= upto and not focus):
                 return
             piece = await desk.run(jobs.next_piece, snapshot, setup, earlier, desk.log(start, upto), focus)
-            answer = await desk.call(piece.job)
-        await desk.charge(answer)
+            given = await desk.call(piece.job)
+        answer = await desk.run(setup.wire.read_summary, given)
+        await desk.charge(answer.costs)
         text = await desk.run(jobs.accept, answer, piece, setup)
         await desk.keep(Summary(piece.upto, snapshot.compactions if piece.is_last else -1, text))
         if piece.is_last:
