@@ -62,6 +62,7 @@ class Supervisor:
         self.renderings = Shelf[str, Rendering](memory)
         self.mirrors = Shelf[str, Mirror](memory)
         self.searches: WeakValueDictionary[str, anyio.Semaphore] = WeakValueDictionary()
+        self.runs: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
         self.token = anyio.lowlevel.current_token()
         self._home = os.getpid(), self.token.native_token
         self._door = anyio.Semaphore(_CALLS_IN_FLIGHT, fast_acquire=True)

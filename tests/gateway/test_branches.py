@@ -13,7 +13,7 @@ import ebbtide
 from ebbtide.gateway import Gateway
 from support import prose, strings
 from support.callers import Caller
-from support.fake import FORMATS, FakeProvider, Turn, messages_of, user
+from support.fake import FORMATS, FakeProvider, Turn, assistant, messages_of, user
 
 pytestmark = pytest.mark.anyio
 WINDOW = 4_000
@@ -167,3 +167,32 @@ async def test_two_branches_go_on_without_rewinding_each_other(runtime):
             await caller.ask()
     histories = [await (await runtime.get(listing.id)).history() for listing in await runtime.find()]
     assert histories == [first.messages, second.messages]
+
+
+@pytest.mark.parametrize("habit", ["keeps its reasoning", "drops it", "never asked"])
+@pytest.mark.parametrize("format", FORMATS)
+async def test_an_equal_short_reply_does_not_bring_another_callers_reasoning(runtime, format, habit):
+    search = Turn("", [("conversation_search", {"query": "walnut"})])
+    script = [
+        Turn("Hello.", reasoning="Mine."),
+        search,
+        Turn("Hello.", reasoning="Theirs: walnut."),
+        Turn("Yes."),
+    ]
+    provider = FakeProvider(format, script=script[habit == "never asked" :])
+    client = provider.client(Gateway(runtime, window=8_000).async_client(transport=provider.transport()))
+    one, other = (
+        Caller(format, client, messages=[user(format, "Hi")], system=text) for text in ("One", "walnut")
+    )
+    for caller in (one, other)[habit == "never asked" :]:
+        await caller.ask()
+    other.say("And so?")
+    await other.ask()
+    assert "Theirs" in json.dumps(provider.last)
+    if habit != "keeps its reasoning":
+        one.messages[1:] = assistant(format, "Hello.")
+    one.say("And now?")
+    one.system = "One, a minute later"
+    await one.ask()
+    sent = json.dumps(provider.last)
+    assert "walnut" not in sent and ("Mine." in sent) == ("Mine." in json.dumps(one.messages))

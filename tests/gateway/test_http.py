@@ -11,7 +11,7 @@ import pytest
 import ebbtide
 from ebbtide.gateway import Gateway, gateway
 from ebbtide.stores import SqlStore
-from support import HANG, MODELS, collected
+from support import HANG, MODELS, collected, prose
 from support.callers import Caller
 from support.fake import FORMATS, FakeProvider, Turn, results, user
 
@@ -21,7 +21,7 @@ CHAT, HELLO = f"{HOST}/v1/chat/completions", [user("openai-chat", "Hello")]
 BODY = {"model": "gpt-4.1", "messages": HELLO}
 
 FAULTS = [{"messages": given} for given in ([], "Hi", [1], [{"role": "x"}], results("openai-chat", ["abc"]))]
-FAULTS += [{"tools": 5}, {"model": ""}, {"max_tokens": "9"}, {"stream_options": 5}, {"extra_body": 5}]
+FAULTS += [{"tools": 5}, {"model": ""}, {"max_tokens": "9"}, {"stream_options": 5}]
 
 
 def through(runtime, handler, **options):
@@ -248,3 +248,37 @@ async def test_an_async_client_on_another_loop_gets_an_error_and_no_hang(runtime
     http = through(runtime, pytest.fail)
     response = await anyio.to_thread.run_sync(anyio.run, lambda: http.post(CHAT, json=BODY))
     assert response.status_code == 500 and "another event loop" in response.text
+
+
+async def sent_for(runtime, path, body, **options):
+    seen = []
+    await through(runtime, lambda r: seen.append(r) or httpx2.Response(500), **options).post(
+        HOST + path, json=body
+    )
+    return json.loads(seen[0].content)
+
+
+async def test_what_a_caller_means_by_its_body_is_kept(runtime):
+    opening = [
+        {"role": "developer", "content": "Be brief."},
+        {"role": "system", "name": "example", "content": "A"},
+    ]
+    messages = [*opening, *HELLO, {"role": "assistant", "content": "{", "prefix": True}]
+    body = BODY | {"messages": messages, "extra_body": {"google": {"a": 1}}, "timeout": 5}
+    assert await sent_for(runtime, "/v1/chat/completions", body) == body
+
+
+async def test_a_caller_that_buys_caching_still_gets_it(runtime):
+    marked = {"type": "text", "text": prose(2_000), "cache_control": {"type": "ephemeral", "ttl": "1h"}}
+    body = {
+        "model": "claude-sonnet-4-5",
+        "max_tokens": 9,
+        "messages": [{"role": "user", "content": [marked]}],
+    }
+    assert (await sent_for(runtime, "/v1/messages", body))["messages"] == body["messages"]
+    sent = await sent_for(runtime, "/api/v1/chat/completions", body, provider="openrouter")
+    assert sent["messages"][-1]["content"][-1]["cache_control"]
+    explicit = BODY | {"prompt_cache_options": {"mode": "explicit", "ttl": "30m"}}
+    assert (await sent_for(runtime, "/v1/chat/completions", explicit))["prompt_cache_options"] == {
+        "ttl": "30m"
+    }

@@ -96,7 +96,9 @@ async def test_runs_that_overlap_on_one_id_recall_only_their_own(runtime, framew
         if framework == "pydantic":
             return (await typed.run(text, conversation_id="audit")).output
         if framework == "agents":
-            return (await agents.Runner.run(fitted, text)).final_output
+            return (
+                await agents.Runner.run(with_ebbtide(bare, runtime, "audit", window=WINDOW), text)
+            ).final_output
         async for _ in (result := agents.Runner.run_streamed(fitted, text)).stream_events():
             pass
         return result.final_output
@@ -193,7 +195,7 @@ async def test_a_disconnect_in_a_nested_agent_leaves_nothing_once_the_thread_is_
     outer, _ = langchain_agent(runtime, [Turn(calls=[("delegate", {})])], tools=[delegate])
     with anyio.CancelScope() as scope:
         await outer.ainvoke({"messages": [TASK]}, THREAD)
-    assert "walnut" in await everything(runtime)
+    assert "walnut" not in await everything(runtime)
     await runtime.delete("audit")
     assert await runtime.conversations() == []
 
@@ -264,3 +266,27 @@ async def test_run_sync_on_another_thread_gets_an_error_and_no_hang(runtime):
         asyncio.get_event_loop().close()
 
     await anyio.to_thread.run_sync(run_both)
+
+
+async def test_an_agent_that_is_wrapped_again_takes_the_new_id(runtime):
+    first = await agents.Runner.run(OpenAIAgents(runtime, []).agent, "walnut")
+    await agents.Runner.run(with_ebbtide(first.last_agent, runtime, "other", window=WINDOW), "cobalt")
+    said = [(await (await runtime.get(id)).history())[0]["content"] for id in ("audit", "other")]
+    assert said == ["walnut", "cobalt"]
+
+
+async def test_runs_on_two_workers_recall_only_their_own(store_url):
+    def script(params):
+        text = json.dumps(messages_of(params))
+        return (
+            Turn(text) if "_output" in text else Turn(calls=[("conversation_search", {"query": "password"})])
+        )
+
+    async with ebbtide.Runtime(store_url) as one, ebbtide.Runtime(store_url) as other:
+        for _ in range(5):
+            runs = (
+                OpenAIAgents(r, script).say(f"The password is {w}.")
+                for r, w in zip((one, other), WORDS, strict=False)
+            )
+            for word, answer in zip(WORDS, await asyncio.gather(*runs), strict=False):
+                assert [said for said in WORDS if said in answer] == [word] and answer.count(word) == 2

@@ -53,6 +53,13 @@ class Match(Struct, frozen=True):
     def extends(self) -> bool:
         return self.length == self.seen.length
 
+    def beyond_doubt(self) -> "Match":
+        """Without the replies that the list may only seem to share. See `Mirror.echoes`."""
+        if (at := self.mirror.first_doubt) is None:
+            return self
+        is_last_reply = next(filter(None, self.mirror.ends[at:])) == self.seen.length
+        return Match(self.seen, self.mirror.first(at), revises=is_last_reply)
+
 
 class _Unit(Struct, frozen=True):
     """What a list must repeat as a whole: a message that was carried, or a recorded reply."""
@@ -103,7 +110,12 @@ async def follow(session: Session, messages: list[Any], found: Match) -> Written
     items = [_kept(*pair) for pair in zip(messages[found.shared :], arrivals, strict=True)]
     ends, size = [*range(found.length + 1, now.length + 1)], sum(arrival.size for arrival in arrivals)
     grown = Mirror(
-        (now.key, mirror.basis[1]), now.epoch, mirror.items + items, mirror.ends + ends, mirror.size + size
+        (now.key, mirror.basis[1]),
+        now.epoch,
+        mirror.items + items,
+        mirror.ends + ends,
+        mirror.size + size,
+        mirror.echoes,
     )
     _remembered(session, Match(now, grown))
     return written
@@ -232,6 +244,10 @@ def _aligned(
                 )
                 keep([mirror.length + 1 + at for at, _ in enumerate(same)])
             return Match(seen, mirror, revises)
+        if unit.is_recorded:
+            is_proof = Gist.of(islice(given(start), taken)).is_distinctive
+            if is_proof or any(m.reasoning is not None or m.results or m.other for m in unit.messages):
+                mirror.echoes.append((start, is_proof))
         keep([*[None] * (taken - 1), unit.stop])
     return Match(seen, mirror)
 

@@ -1,5 +1,7 @@
 """When two messages say the same, although a framework has stored and rebuilt one of them."""
 
+import base64
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,9 +9,19 @@ from msgspec import Struct
 
 from ebbtide_actors.model.message import Message
 
-from ..formats.base import MARKERS
+from ..formats.base import MARKERS, STAND_IN_SIGNATURE
+from ..formats.fields import as_json
 from ..recall.tools import RECALL_NAMES
 
+_SEAL = re.compile(r'"(?:signature|thought_?[sS]ignature|encrypted_content)":"([^"]+)"')
+_ONE_ALPHABET = str.maketrans("-_", "+/", "=")
+# What frameworks sign a call with when they have lost its signature, as text and as Google's SDK encodes it.
+_STAND_INS = {
+    spelling.translate(_ONE_ALPHABET)
+    for text in (STAND_IN_SIGNATURE, "context_engineering_is_the_way_to_go")
+    for spelling in (text, base64.b64encode(text.encode()).decode())
+}
+_DISTINCTIVE = 80  # characters
 _TEXT_BLOCKS = ({"type": "text"}, {"type": "input_text"}, {"type": "output_text"})
 
 
@@ -42,8 +54,15 @@ class Gist(Struct):
     words: str = ""
     calls: list[tuple[str, Any]] = []
     ids: list[str] = []  # none where the provider gave none
+    thoughts: str = ""  # an echo may lack these two, but cannot have others
+    seals: set[str] = set()
 
     def add(self, message: Message) -> None:
+        if message.reasoning is not None:
+            self.thoughts += "".join(message.reasoning.split())
+            self.seals |= {
+                seal.translate(_ONE_ALPHABET) for seal in _SEAL.findall(as_json(message.wire))
+            } - _STAND_INS
         self.words += "".join(message.text.split())
         for call in message.calls:
             if call.name not in RECALL_NAMES:
@@ -60,7 +79,13 @@ class Gist(Struct):
     def is_echo_of(self, reply: "Gist", by_name: bool) -> bool:
         """`by_name` where results find their calls without ids, so that a caller may make some up."""
         same_ids = self.ids == reply.ids or (by_name and not reply.ids)
-        return same_ids and self.words == reply.words and self.calls == reply.calls
+        same_reasoning = self.thoughts in reply.thoughts and self.seals <= reply.seals
+        return same_ids and same_reasoning and self.words == reply.words and self.calls == reply.calls
+
+    @property
+    def is_distinctive(self) -> bool:
+        """Whether only a caller that got this very reply could have sent it."""
+        return bool(self.ids or self.seals) or len(self.words) + len(self.thoughts) >= _DISTINCTIVE
 
     def stems_from(self, reply: "Gist") -> bool:
         """Whether its caller has seen `reply`, whatever it has done to it."""

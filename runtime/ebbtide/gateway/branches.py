@@ -81,8 +81,11 @@ class Branches:
             for listing in await actors.workers.readers.run(actors.store.listings, query):
                 if listing.id not in tried:
                     session = structs.replace(self._session, name=listing.id)
-                    tried[listing.id] = session, (found := await match(session, self._messages))
-                    if found.extends and found.shared and self._was_under_this_prompt(found):
+                    tried[listing.id] = (
+                        session,
+                        (found := self._trusted(await match(session, self._messages))),
+                    )
+                    if found.extends and found.shared:
                         return session, found
             if tried and (at < settled or any(_goes_on(found) for _, found in tried.values())):
                 break
@@ -91,9 +94,11 @@ class Branches:
             usable, key=lambda pair: (_goes_on(pair[1]), pair[1].shared), default=(self._session, None)
         )
 
-    def _was_under_this_prompt(self, found: Match) -> bool:
-        """Of two callers whose lists are equal, each should find the reasoning that was done for it."""
-        return found.seen.fingerprints.get("system") == self._session.setup.fingerprints["system"]
+    def _trusted(self, found: Match) -> Match:
+        """Reasoning and recall steps may quote a prefix that this caller has never seen."""
+        theirs, ours = found.seen.fingerprints, self._session.setup.fingerprints
+        is_same = all(theirs.get(part) == ours[part] for part in ("system", "tools"))
+        return found if is_same else found.beyond_doubt()
 
     def _reply_starts(self) -> tuple[int, int]:
         """Where the last request ended, and the one before it, whose messages have been sent twice by now."""

@@ -80,9 +80,7 @@ class Exchange:
         """Leaves the upstream's answer open, or else its error, once no other request would help."""
         while True:  # `recover` is never true twice for the same request
             await self._prepare()
-            payload, omitted = self._request._payload, self._dialect.omitted
-            fields = self._dialect.format.body_fields(payload.fields)
-            body = payload.body({key: value for key, value in fields.items() if key not in omitted})
+            body = self._dialect.upstream_body(self._request._payload)
             self._upstream = answer = await self._send(structs.replace(self._dialect.call, body=body))
             if answer.status < 400:
                 return

@@ -62,7 +62,8 @@ class Gateway:
         if window is not None and (not isinstance(window, int) or window <= 0):
             raise ValueError("window must be a positive number of tokens")
         self._runtime, self._provider, self._summarize = runtime, provider, summarize
-        self._settings: dict[str, Any] = {"window": window, "policy": policy, "rules": rules}
+        self._settings: dict[str, Any] = {"window": window, "rules": _with_prefill(rules or Rules())}
+        self._policy = policy
         self._known: Known = {}
 
     def async_client(self, **options: Any) -> "httpx2.AsyncClient":
@@ -104,6 +105,10 @@ class Gateway:
     async def _manage(self, dialect: Dialect, name: str, send: Send) -> Answer:
         asked, messages = dialect.parts()
         call, window = dialect.call, self._settings["window"]
+        is_hour = self._policy.cache_ttl == "auto" and dialect.wants_hour_cache
+        asked = structs.replace(
+            asked, policy=structs.replace(self._policy, cache_ttl="1h") if is_hour else self._policy
+        )
         options = _within(asked, dialect, window) if window else asked.options
         settings = structs.replace(
             asked, options=options, provider=self._provider or _provider(call, asked.model), **self._settings
@@ -135,6 +140,11 @@ def _why_sealed(call: Call) -> str | None:
     if call.header("content-encoding") not in ("", "identity"):
         return "its body is compressed"
     return "its body is signed" if call.header("authorization").startswith("AWS4-") else None
+
+
+def _with_prefill(rules: Rules) -> Rules:
+    """A caller that ends its list on a reply means that."""
+    return structs.replace(rules, prefill=True) if rules.prefill is None else rules
 
 
 def _provider(call: Call, model: str) -> str | None:

@@ -122,7 +122,9 @@ class Server:
     async def _read(self, scope: Message, receive: Receive) -> Call | Answer | None:
         """None if the caller has gone."""
         path = scope["raw_path"].decode("latin-1")
-        headers = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in scope["headers"]]
+        headers = [
+            (name.decode("latin-1"), value.decode(errors="replace")) for name, value in scope["headers"]
+        ]
         whole = path if f"{path}/".startswith(f"{self._base}/") else self._base + path
         call = Call(
             scope["method"], self._origin, whole, scope["query_string"].decode("latin-1"), headers, b""

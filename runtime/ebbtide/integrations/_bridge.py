@@ -4,7 +4,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypedDict, TypeVar
-from weakref import WeakValueDictionary
 
 import anyio
 from msgspec import structs
@@ -85,7 +84,6 @@ class Bridge:
         if unknown := settings.keys() - Settings.__optional_keys__:
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         self._runtime, self._format, self._settings = runtime, format, settings
-        self._locks: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
 
     @property
     def wants_hour_cache(self) -> bool:
@@ -94,7 +92,7 @@ class Bridge:
     async def prepare(self, prompt: Prompt, number: int = 0) -> Attempt:
         session = await self._open(prompt)
         # Without it, runs that start together would keep taking the conversation from each other.
-        async with self._locks.setdefault(session.name, anyio.Lock(fast_acquire=True)):
+        async with session.supervisor.runs.setdefault(session.name, anyio.Lock(fast_acquire=True)):
             for _ in range(TRIES):
                 placed = await place(session, prompt.run, list(prompt.messages))
                 if placed and (request := await request_for(*placed, stream=False)):

@@ -16,6 +16,7 @@ import ebbtide
 from ebbtide_actors.model.message import Json
 from ebbtide_actors.model.metadata import OWN, PARENT, UNNAMED, Metadata
 from ebbtide_actors.model.view import Snapshot
+from ebbtide_actors.transcript.changes import Change
 from ebbtide_actors.transcript.commands import Fork, Open
 
 from ..conversation.append import admit, append
@@ -66,11 +67,30 @@ async def place(session: Session, run: Run, messages: list[Any]) -> tuple[Sessio
                     await command(
                         Fork(session, _copy_name(session.name, holder), seen.length, own, seen.epoch)
                     )
-        await command(Open(session))
+        if session is not copy and not await _claim(session, run, seen):
+            return None
+        await command(Open(structs.replace(session, metadata={})))
         found = await match(session, messages)
         if found.seen.metadata.get(_RUN) == run.token and (written := await follow(session, messages, found)):
             return session, written.snapshot
     return None
+
+
+async def _claim(session: Session, run: Run, seen: Snapshot) -> bool:
+    """Only as it was seen: a run that has moved on since then has not been saved."""
+
+    def decide(now: Snapshot) -> Change | None:
+        is_as_seen = (now.metadata.get(_RUN), now.epoch, now.length) == (
+            seen.metadata.get(_RUN),
+            seen.epoch,
+            seen.length,
+        )
+        return Change(metadata=now.metadata | run.metadata) if is_as_seen else None
+
+    return (
+        seen.metadata.get(_RUN) == run.token
+        or (await session.write(decide)).snapshot.metadata.get(_RUN) == run.token
+    )
 
 
 async def recall(runtime: ebbtide.Runtime, run: Run, name: str, arguments: Any) -> str:

@@ -1,20 +1,22 @@
 """Middleware for LangChain's `create_agent`."""
 
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
 from typing import Annotated, Any, NoReturn, NotRequired, Unpack
 from uuid import uuid4
+
+import anyio
 
 import ebbtide
 
 from ..gateway.extras import needs_extra
 from . import _mirror
-from ._bridge import Attempt, Bridge, Json, Prompt, Settings
+from ._bridge import Attempt, Bridge, Json, Prompt, Settings, T
 from ._runs import Run, close_turn, recall, release
 
 with needs_extra("langchain"):
     from langchain.agents.middleware import AgentMiddleware, AgentState, ModelRequest, ModelResponse
-    from langchain.agents.middleware.types import PrivateStateAttr
+    from langchain.agents.middleware.types import PrivateStateAttr, ToolCallRequest
     from langchain.tools import ToolRuntime
     from langchain_core.messages import AIMessage, AnyMessage, SystemMessage
     from langchain_core.tools import BaseTool, StructuredTool
@@ -87,16 +89,30 @@ class EbbtideMiddleware(AgentMiddleware[_State, Any, Any]):
             view = _mirror.view(attempt, prompt.messages, prompt.system)
             return handler(request.override(messages=[restored(item, messages) for item in view]))
 
-        try:
+        async with self._released_on(BaseException, run):
             attempt, response = await self._bridge.call(prompt, send)
-        except BaseException:
-            with suppress(ebbtide.Error):
-                await release(self._runtime, run)
-            raise
         # Only its usage. Other middleware may yet redact the reply, which comes back with the next list.
         if response.result and isinstance(reply := response.result[0], AIMessage):
             await attempt.record([], report_of(reply))
         return response
+
+    async def awrap_tool_call(
+        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[T]]
+    ) -> T:
+        async with self._released_on(
+            anyio.get_cancelled_exc_class(), self._run(request.state, request.runtime)
+        ):
+            return await handler(request)
+
+    @asynccontextmanager
+    async def _released_on(self, kind: type[BaseException], run: Run) -> AsyncIterator[None]:
+        """LangChain has no hook for a run that fails."""
+        try:
+            yield
+        except kind:
+            with suppress(ebbtide.Error):
+                await release(self._runtime, run)
+            raise
 
     def _run(self, state: Mapping[str, Any], runtime: Any) -> Run:
         # The state lacks a token in a run that was interrupted before this middleware was added.

@@ -15,6 +15,7 @@ import ebbtide
 
 from ..formats.fields import inclusive_report
 from ..gateway.extras import needs_extra
+from ..recall.tools import RECALL_NAMES
 from ._bridge import Attempt, Bridge, Json, Prompt, Settings
 from ._runs import Run, recall, release
 
@@ -101,7 +102,10 @@ class _Fitter:
         if id(agent) in self._copies:
             return self._copies[id(agent)][1]
         if isinstance(model := agent.model, _FittedModel):
-            return agent
+            if not is_first:
+                return agent
+            own = [tool for tool in agent.tools if tool.name not in RECALL_NAMES]
+            return self.fit(agent.clone(model=model._inner, model_settings=agent.model_settings, tools=own))
         if not isinstance(model, Model):
             self._models = self._models or (MultiProvider() if is_first else None)
             if not self._models:

@@ -29,6 +29,11 @@ class AnthropicDialect(Dialect):
         self._blocks = 0
         self._usage: Json | None = None  # as this round's first event gave it
 
+    @property
+    def wants_hour_cache(self) -> bool:
+        at = self.call.body.rfind(b'"cache_control"')
+        return at >= 0 and b'"1h"' in self.call.body[at : at + 100].partition(b"}")[0]
+
     def take_system(self, options: Json, messages: list[Raw]) -> Any:
         return options.pop("system", None)
 

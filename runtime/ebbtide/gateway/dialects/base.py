@@ -19,6 +19,7 @@ from ...conversation.stored_settings import Settings
 from ...formats.base import Format
 from ...formats.fields import objects
 from ...formats.normalize import decoded, plain
+from ...formats.payload import Payload
 from ...recall.tools import RECALL_NAMES
 from ..http import Call
 
@@ -44,6 +45,10 @@ class Dialect(ABC):
     def streams(self) -> bool:
         return self.body.get("stream") is True
 
+    @property
+    def wants_hour_cache(self) -> bool:
+        return False
+
     def why_unmanaged(self) -> str | None:
         return next((f"it has {field}" for field in self.unmanaged if self.body.get(field)), None)
 
@@ -57,9 +62,13 @@ class Dialect(ABC):
             messages = [Raw(msgspec.json.encode(self.format.text_message("user", messages)))]
         if not isinstance(messages, list) or not messages:
             raise InvalidMessage(f"{self.format.messages_key}: must be a list of messages")
-        for key in ("stream_options", "extra_body"):
-            if not isinstance(options.get(key, {}), dict):
-                raise InvalidMessage(f"{key}: must be an object")
+        if not isinstance(options.get("stream_options", {}), dict):
+            raise InvalidMessage("stream_options: must be an object")
+        if isinstance(cache := options.get("prompt_cache_options"), dict):
+            # Its own breakpoints go, so the provider has to place the one at the end.
+            options["prompt_cache_options"] = {key: value for key, value in cache.items() if key != "mode"}
+        for key in self.format.transport_keys:
+            options.pop(key, None)
         if not isinstance(model, str):
             raise InvalidMessage("model: must be a string")
         tools, system = options.pop("tools", ()), self.take_system(options, messages)
@@ -79,6 +88,12 @@ class Dialect(ABC):
     def omitted(self) -> tuple[str, ...]:
         """Fields that a format writes, and that this caller's URL stands for."""
         return () if "model" in self.body else ("model",)
+
+    def upstream_body(self, payload: Payload) -> bytes:
+        """To an SDK some fields would mean its own options. In a body they are the server's."""
+        own = {key: self.body[key] for key in self.format.transport_keys if key in self.body}
+        fields = self.format.body_fields(payload.fields) | own
+        return payload.body({key: value for key, value in fields.items() if key not in self.omitted})
 
     def unstreamed(self) -> tuple[str, str]:
         """The path and the query for a summary."""
@@ -175,4 +190,4 @@ def leading_system(messages: list[Raw], text_type: str) -> str | list[Json] | No
 
 def _is_system(message: Any) -> bool:
     is_said = isinstance(message, dict) and isinstance(message.get("content"), str | list)
-    return is_said and message.get("role") in ("system", "developer")
+    return is_said and message.get("role") in ("system", "developer") and not message.get("name")

@@ -40,6 +40,8 @@ class GeminiDialect(Dialect):
     def why_unmanaged(self) -> str | None:
         if figure(snaked(snaked(self.body).get("generation_config")), "candidate_count") > 1:
             return "it asks for several candidates"
+        if any(isinstance(self.body.get(key), dict) for key in ("contents", "tools")):
+            return "it has an object in place of a list"
         is_array = self.streams and ("alt", "sse") not in parse_qsl(self.call.query)
         return "it streams without alt=sse" if is_array else super().why_unmanaged()
 

@@ -9,6 +9,9 @@ from ebbtide_actors.model.message import Json
 
 from ...formats import FORMATS
 from ...formats.fields import figure, objects
+from ...formats.normalize import decoded
+from ...formats.openai_common import as_parts
+from ...formats.payload import Payload
 from ..http import Call
 from .base import Dialect, leading_system
 
@@ -30,12 +33,28 @@ class ChatDialect(Dialect):
         self._places: dict[Any, tuple[Any, int | None]] = {}  # this round's calls: id, and the caller's index
         self._calls = 0
         self._id: Any = None
+        self._system_role: str | None = None
 
     def why_unmanaged(self) -> str | None:
         return "it asks for several choices" if figure(self.body, "n") > 1 else super().why_unmanaged()
 
     def take_system(self, options: Json, messages: list[Raw]) -> Any:
-        return leading_system(messages, "text")
+        first, system = messages[0], leading_system(messages, "text")
+        self._system_role = decoded(first)["role"] if system else None
+        return system
+
+    def upstream_body(self, payload: Payload) -> bytes:
+        messages = payload.messages
+        if self._system_role and messages[0]["role"] == "system":
+            messages[0] = messages[0] | {"role": self._system_role}
+        # This format has no markers of its own. A caller that sends Claude's knows that they work.
+        if b'"cache_control"' in self.call.body and "cache_control" not in self.body:
+            replies = (at for at in reversed(range(len(messages))) if messages[at]["role"] == "assistant")
+            for at in {0, max(0, next(replies, 0) - 1), len(messages) - 1}:
+                if parts := as_parts(messages[at].get("content") or [], "text"):
+                    marked = parts[-1] | {"cache_control": {"type": "ephemeral"}}
+                    messages[at] = messages[at] | {"content": [*parts[:-1], marked]}
+        return super().upstream_body(payload)
 
     def next_round(self, response: Json | None) -> None:
         super().next_round(response)

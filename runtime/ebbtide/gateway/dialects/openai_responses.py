@@ -33,6 +33,8 @@ class ResponsesDialect(Dialect):
         self._has_begun = False  # in an earlier round
 
     def why_unmanaged(self) -> str | None:
+        if self.body.get("instructions") and not self.body.get("input"):
+            return "it has no input"
         refers = b'"item_reference"' in self.call.body and re.search(
             rb'"type":\s*"item_reference"', self.call.body
         )
