@@ -31,8 +31,7 @@ class AnthropicDialect(Dialect):
 
     @property
     def wants_hour_cache(self) -> bool:
-        at = self.call.body.rfind(b'"cache_control"')
-        return at >= 0 and b'"1h"' in self.call.body[at : at + 100].partition(b"}")[0]
+        return b'"1h"' in self.marker
 
     def take_system(self, options: Json, messages: list[Raw]) -> Any:
         return options.pop("system", None)

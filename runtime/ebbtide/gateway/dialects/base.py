@@ -7,6 +7,7 @@ hides those calls, and joins the rounds as if the model had answered in one.
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, ClassVar
 
 import msgspec
@@ -24,6 +25,7 @@ from ...recall.tools import RECALL_NAMES
 from ..http import Call
 
 MOST_ROUNDS = 9  # in the last, the model may call no tool
+_MARKER = re.compile(rb'"cache_control"\s*:\s*{[^}]*}')
 _split = msgspec.json.Decoder(dict[str, list[Raw] | Json | str | float | int | bool | None]).decode
 
 
@@ -44,6 +46,15 @@ class Dialect(ABC):
     @property
     def streams(self) -> bool:
         return self.body.get("stream") is True
+
+    @cached_property
+    def marker(self) -> bytes:
+        """One of the caller's cache markers, or nothing. They stand at the ends, so only those are read."""
+        given = self.body.get(self.format.messages_key)
+        ends = [*given[:-5:-1], *given[:1]] if isinstance(given, list) else []
+        others = {key: self.body.get(key) for key in ("system", "cache_control")}
+        found = _MARKER.search(msgspec.json.encode([ends, others]))
+        return found[0] if found else b""
 
     @property
     def wants_hour_cache(self) -> bool:
@@ -71,6 +82,7 @@ class Dialect(ABC):
             options.pop(key, None)
         if not isinstance(model, str):
             raise InvalidMessage("model: must be a string")
+        messages = list(messages)
         tools, system = options.pop("tools", ()), self.take_system(options, messages)
         options = self.as_options(options)
         return Settings(

@@ -48,7 +48,7 @@ class ChatDialect(Dialect):
         if self._system_role and messages[0]["role"] == "system":
             messages[0] = messages[0] | {"role": self._system_role}
         # This format has no markers of its own. A caller that sends Claude's knows that they work.
-        if b'"cache_control"' in self.call.body and "cache_control" not in self.body:
+        if self.marker and "cache_control" not in self.body:
             replies = (at for at in reversed(range(len(messages))) if messages[at]["role"] == "assistant")
             for at in {0, max(0, next(replies, 0) - 1), len(messages) - 1}:
                 if parts := as_parts(messages[at].get("content") or [], "text"):
