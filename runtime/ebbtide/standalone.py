@@ -59,7 +59,7 @@ class ContextState(Struct, frozen=True):
     messages: list[Json]
     token_count: int
     compressed_rounds: int
-    truncated_outputs: list[str]  # the files that hold them whole
+    truncated_outputs: list[str]
     last_compression_at: float | None
 
 

@@ -26,7 +26,6 @@ from ebbtide_actors.transcript.actor import Transcript
 from ebbtide_actors.transcript.commands import Command, Drain, Evict, Written
 
 from .assembler.render import Rendering
-from .recall.mirror import Mirror
 from .stores import SqlStore
 from .stores.expiry import Sweeper
 
@@ -60,7 +59,6 @@ class Supervisor:
         )
         # What the callers' side keeps for each conversation. No actor reads it.
         self.renderings = Shelf[str, Rendering](memory)
-        self.mirrors = Shelf[str, Mirror](memory)
         self.searches: WeakValueDictionary[str, anyio.Semaphore] = WeakValueDictionary()
         self.runs: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
         self.token = anyio.lowlevel.current_token()

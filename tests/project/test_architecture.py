@@ -14,8 +14,8 @@ from ebbtide.formats import FORMATS
 # Each may import only those to its left.
 ORDER = {
     ebbtide_actors: "model ports kernel messages telemetry budget cache_planner transcript compactor",
-    ebbtide: "providers formats tokens stores recall assembler supervisor conversation runtime standalone "
-    "__init__ gateway integrations replay cli __main__",
+    ebbtide: "extras providers formats tokens stores recall assembler supervisor conversation runtime "
+    "standalone __init__ gateway integrations replay cli __main__",
 }
 
 

@@ -20,6 +20,7 @@ from ..assembler.wire import Wire
 from ..formats.normalize import plain
 from ..recall.log_reader import LogReader
 from ..supervisor import Supervisor
+from .mirror import Mirror
 from .settings import build_setup, checked
 from .stored_settings import Settings
 
@@ -79,6 +80,7 @@ class Sessions:
     def __init__(self, supervisor: Supervisor, memory: Memory, tokenizer: tuple[str, Counter]) -> None:
         self.supervisor, self._tokenizer = supervisor, tokenizer
         self._setups = Shelf[bytes, tuple[Settings, Setup, Wire]](memory)
+        self.mirrors = Shelf[str, Mirror](memory)
 
     async def open(self, name: str, given: Settings, metadata: Update, /, **overrides: Any) -> Session:
         """`overrides` are fields of the setup that do not follow from `given`."""

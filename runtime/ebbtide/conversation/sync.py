@@ -5,7 +5,8 @@ from typing import Any
 
 from ebbtide_actors.model.errors import Conflict, InvalidMessage
 
-from .follow import OVERTAKEN, TRIES, follow, match
+from .follow import OVERTAKEN, TRIES, follow
+from .match import match
 from .session import Session
 
 

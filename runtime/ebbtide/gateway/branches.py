@@ -17,7 +17,8 @@ from ebbtide_actors.model.metadata import OWN, UNNAMED
 from ebbtide_actors.model.view import Snapshot
 from ebbtide_actors.transcript.commands import Fork, Open
 
-from ..conversation.follow import Match, follow, match
+from ..conversation.follow import follow
+from ..conversation.match import Match, match
 from ..conversation.meaning import canonical
 from ..conversation.session import Session
 from ..stores.catalogue import Query

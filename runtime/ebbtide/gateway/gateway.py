@@ -62,8 +62,7 @@ class Gateway:
         if window is not None and (not isinstance(window, int) or window <= 0):
             raise ValueError("window must be a positive number of tokens")
         self._runtime, self._provider, self._summarize = runtime, provider, summarize
-        self._settings: dict[str, Any] = {"window": window, "rules": _with_prefill(rules or Rules())}
-        self._policy = policy
+        self._window, self._policy, self._rules = window, policy, _with_prefill(rules or Rules())
         self._known: Known = {}
 
     def async_client(self, **options: Any) -> "httpx2.AsyncClient":
@@ -104,24 +103,27 @@ class Gateway:
 
     async def _manage(self, dialect: Dialect, name: str, send: Send) -> Answer:
         asked, messages = dialect.parts()
-        call, window = dialect.call, self._settings["window"]
-        is_hour = self._policy.cache_ttl == "auto" and dialect.wants_hour_cache
-        asked = structs.replace(
-            asked, policy=structs.replace(self._policy, cache_ttl="1h") if is_hour else self._policy
-        )
-        options = _within(asked, dialect, window) if window else asked.options
-        settings = structs.replace(
-            asked, options=options, provider=self._provider or _provider(call, asked.model), **self._settings
-        )
         summarizer = _by_upstream(dialect, send) if self._summarize else self._runtime._summarizer
         try:
-            session = await self._runtime._sessions.open("", settings, {}, summarizer=summarizer)
+            session = await self._runtime._sessions.open(
+                "", self._settings(asked, dialect), {}, summarizer=summarizer
+            )
         except (TypeError, LookupError, AttributeError):
             raise InvalidMessage("body: a field has a shape that this API does not take") from None
         dialect.hides = session.wire.answers_recall
-        return await Exchange(
-            dialect, Branches(session, messages, call.scope(), name, self._known), send
-        ).run()
+        branches = Branches(session, messages, dialect.call.scope(), name, self._known)
+        return await Exchange(dialect, branches, send).run()
+
+    def _settings(self, asked: Settings, dialect: Dialect) -> Settings:
+        is_hour = self._policy.cache_ttl == "auto" and dialect.wants_hour_cache
+        return structs.replace(
+            asked,
+            provider=self._provider or _provider(dialect.call, asked.model),
+            window=self._window,
+            options=_within(asked, dialect, self._window) if self._window else asked.options,
+            policy=structs.replace(self._policy, cache_ttl="1h") if is_hour else self._policy,
+            rules=self._rules,
+        )
 
 
 def refusal(call: Call, status: int, message: str) -> Answer:

@@ -12,8 +12,8 @@ from anyio.lowlevel import EventLoopToken
 
 from ebbtide_actors.model.errors import Error
 
+from ..extras import needs_extra
 from .dialects import dialect_of
-from .extras import needs_extra
 from .gateway import refusal
 from .http import NAME_HEADER, Answer, Call, Send, for_caller
 

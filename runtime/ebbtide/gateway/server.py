@@ -13,8 +13,8 @@ from msgspec import Struct, structs
 from ebbtide_actors.model.errors import Error
 from ebbtide_actors.model.policy import Policy
 
+from ..extras import needs_extra
 from ..runtime import Runtime
-from .extras import needs_extra
 from .gateway import Gateway, refusal, too_large
 from .http import MAX_BODY_BYTES, Answer, Call, for_caller
 

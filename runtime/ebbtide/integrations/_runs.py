@@ -20,7 +20,8 @@ from ebbtide_actors.transcript.changes import Change
 from ebbtide_actors.transcript.commands import Fork, Open
 
 from ..conversation.append import admit, append
-from ..conversation.follow import follow, match
+from ..conversation.follow import follow
+from ..conversation.match import match
 from ..conversation.session import Session
 from ..recall.answers import answer
 

@@ -9,7 +9,7 @@ import anyio
 
 import ebbtide
 
-from ..gateway.extras import needs_extra
+from ..extras import needs_extra
 from . import _mirror
 from ._bridge import Attempt, Bridge, Json, Prompt, Settings, T
 from ._runs import Run, close_turn, recall, release

@@ -13,8 +13,8 @@ from uuid import uuid4
 
 import ebbtide
 
+from ..extras import needs_extra
 from ..formats.fields import inclusive_report
-from ..gateway.extras import needs_extra
 from ..recall.tools import RECALL_NAMES
 from ._bridge import Attempt, Bridge, Json, Prompt, Settings
 from ._runs import Run, recall, release

@@ -8,7 +8,7 @@ from anyio.abc import TaskStatus
 
 import ebbtide
 
-from ..gateway.extras import needs_extra
+from ..extras import needs_extra
 
 with needs_extra("otel"):
     from opentelemetry import metrics, trace

@@ -8,7 +8,7 @@ from uuid import NAMESPACE_OID, uuid5
 
 import ebbtide
 
-from ..gateway.extras import needs_extra
+from ..extras import needs_extra
 from ..providers.catalog import UNKNOWN, traits_of
 from . import _mirror
 from ._bridge import Attempt, Bridge, Json, Prompt, Settings

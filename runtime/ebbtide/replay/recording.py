@@ -19,7 +19,7 @@ from ..formats.fields import objects
 from ..formats.normalize import Malformed, plain, repaired
 from ..formats.openai_chat import OpenAIChat
 from .readers import READERS, find_reader
-from .readers.base import LogReader
+from .readers.base import AgentLog
 from .shape import sketch
 from .times import doubts, filled, seconds
 
@@ -178,7 +178,7 @@ def from_json(value: Any, *, format: str | None = None, model: str | None = None
     )
 
 
-def _read_log(reader: LogReader, body: _Body) -> list[str]:
+def _read_log(reader: AgentLog, body: _Body) -> list[str]:
     """Puts the log's conversation in place of its records, and returns what the report must say of it."""
     try:
         reader.read(body.messages or [])

@@ -2,15 +2,15 @@
 
 from ebbtide_actors.model.message import Json
 
-from .base import LogReader
+from .base import AgentLog
 from .claude_code import ClaudeCode
 from .codex import Codex
 from .langchain import LangChain
 from .pi import Pi
 from .pydantic_ai import PydanticAI
 
-READERS: tuple[type[LogReader], ...] = (ClaudeCode, Codex, Pi, PydanticAI, LangChain)
+READERS: tuple[type[AgentLog], ...] = (ClaudeCode, Codex, Pi, PydanticAI, LangChain)
 
 
-def find_reader(records: list[Json]) -> LogReader | None:
+def find_reader(records: list[Json]) -> AgentLog | None:
     return next((reader() for reader in READERS if any(map(reader.recognises, records))), None)

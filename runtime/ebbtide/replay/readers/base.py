@@ -22,7 +22,7 @@ COMPACTIONS = "the agent's own compactions"
 _ORPHANS = "tool results that answer no call"
 
 
-class LogReader(ABC):
+class AgentLog(ABC):
     """Collects the conversation of one log, as it would be had nothing been compacted."""
 
     name: ClassVar[str]

@@ -8,11 +8,11 @@ from ebbtide_actors.model.message import Json
 from ...formats.fields import need, objects
 from ..times import seconds
 from . import blocks
-from .base import FAILED, OFF_BRANCH, LogReader
+from .base import FAILED, OFF_BRANCH, AgentLog
 from .tree import last_branch
 
 
-class ClaudeCode(LogReader):
+class ClaudeCode(AgentLog):
     name = "a Claude Code log"
     is_wire = True
 

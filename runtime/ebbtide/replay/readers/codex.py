@@ -7,14 +7,14 @@ from ebbtide_actors.model.message import Json, Message
 from ...formats import FORMATS
 from ...formats.fields import figure, need, objects
 from ...formats.openai_responses import OpenAIResponses
-from .base import OFF_BRANCH, LogReader
+from .base import OFF_BRANCH, AgentLog
 
 _NEVER_SENT = ("ghost_snapshot", "other")
 _SUMMARIES = ("compaction", "compaction_summary", "context_compaction")
 _CONTEXT = ("<environment_context>", "<user_", "<turn_aborted>", "<skill>", "<subagent_", "# AGENTS.md")
 
 
-class Codex(LogReader):
+class Codex(AgentLog):
     name = "a Codex log"
     format = FORMATS[OpenAIResponses.name]
     is_wire = True

@@ -8,13 +8,13 @@ from ...formats.fields import need, need_name, need_role, objects
 from ...formats.normalize import Malformed
 from ...formats.openai_common import ROLES
 from . import blocks
-from .base import LogReader
+from .base import AgentLog
 
 _ROLES: dict[str, Role] = ROLES | {"human": "user", "ai": "assistant", "function": "user", "tool": "user"}
 _CALLS = ("tool_call", "tool_call_chunk", "invalid_tool_call", "tool_use", "function_call")
 
 
-class LangChain(LogReader):
+class LangChain(AgentLog):
     name = "LangChain's messages"
 
     @staticmethod

@@ -7,11 +7,11 @@ from ebbtide_actors.model.message import Json
 
 from ...formats.fields import need, need_name, objects
 from . import blocks
-from .base import FAILED, OFF_BRANCH, LogReader
+from .base import FAILED, OFF_BRANCH, AgentLog
 from .tree import last_branch
 
 
-class Pi(LogReader):
+class Pi(AgentLog):
     name = "a pi log"
 
     @staticmethod

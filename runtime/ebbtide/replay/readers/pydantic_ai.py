@@ -6,13 +6,13 @@ from ebbtide_actors.model.message import Json
 
 from ...formats.fields import each, need, need_name
 from . import blocks
-from .base import LogReader
+from .base import AgentLog
 
 _MEDIA = ("binary", "uploaded-file", "image-url", "audio-url", "video-url", "document-url")
 _CONTENT_KINDS = (*_MEDIA, "text-content", "structured-content", "cache-point")
 
 
-class PydanticAI(LogReader):
+class PydanticAI(AgentLog):
     name = "Pydantic AI's messages"
 
     @staticmethod
