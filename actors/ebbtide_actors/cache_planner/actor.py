@@ -13,7 +13,7 @@ from . import rules
 
 
 class CachePlanner(Actor[Admitted | Measured | Forget]):
-    burst = 1  # a caller that it answers goes on into an SDK, and many at once would make the loop lag
+    paces_callers = True  # they go on into an SDK
 
     def __init__(self, publish: Callable[[Event], None], clock: Callable[[], float]) -> None:
         super().__init__()

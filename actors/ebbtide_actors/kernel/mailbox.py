@@ -21,8 +21,8 @@ from .logs import log
 T = TypeVar("T")
 M = TypeVar("M")
 
-# A long turn of the loop is the application's own doing. It earns more messages, or the actors would starve.
-_SECONDS_PER_MESSAGE = 0.003
+_BURST = 8  # messages handled before other tasks get a turn
+_SHORT_TURN, _LONG_TURN = 0.0008, 0.003  # seconds
 
 
 class Promise(Generic[T]):
@@ -75,7 +75,7 @@ class Flush(Question[None], frozen=True):
 
 class Actor(ABC, Generic[M]):
     tasks: TaskGroup  # for slow work
-    burst = 8  # messages handled before other tasks get a turn
+    paces_callers = False  # those whom it answers do much before they next wait
 
     def __init__(self) -> None:
         self._send, self._receive = anyio.create_memory_object_stream[M](math.inf)
@@ -106,13 +106,13 @@ class Actor(ABC, Generic[M]):
 
     async def run(self) -> None:
         self._event = type(anyio.Event())  # this backend's own, so that it is not looked up for every message
-        burst = self.burst
+        burst = 1 if self.paces_callers else _BURST
         try:
             while True:
                 if self._queued:
                     started = time.perf_counter()
                     await anyio.lowlevel.checkpoint()
-                    burst = self.burst + int((time.perf_counter() - started) / _SECONDS_PER_MESSAGE)
+                    burst = _paced(burst, time.perf_counter() - started) if self.paces_callers else _BURST
                 else:  # not `receive`, which would spend a turn of the loop before it starts to wait
                     self._wake = self._event()
                     await self._wake.wait()
@@ -143,6 +143,15 @@ class Actor(ABC, Generic[M]):
             for _ in range(self._queued):
                 _refuse(self._receive.receive_nowait(), error)
         self.reset(error)
+
+
+def _paced(burst: int, turn: float) -> int:
+    """As many answers as keep the loop's turns short.
+
+    A turn that is long all the same is the application's own doing, and must not starve the actor.
+    """
+    fitting = min(burst + 1, int(burst * _SHORT_TURN / max(turn, 1e-6)), _BURST)
+    return max(fitting, 1 + int(turn / _LONG_TURN))
 
 
 def _refuse(message: object, error: Error) -> None:
