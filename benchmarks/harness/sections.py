@@ -15,13 +15,12 @@ DEFAULT = (
     "interfaces",
     "upkeep",
     "rounds",
-    "catalogue",
     "imports",
     "adapters",
 )
 ON_CORPUS = ("bill", "memory", "retention", "forecast", "search", "exchanges", "moves")
 ON_POSTGRES = ("step", "throughput", "catalogue")
-OPTIONAL = ("soak", *ON_CORPUS)
+OPTIONAL = ("catalogue", "soak", *ON_CORPUS)
 
 
 async def measure(name: str, config: Config) -> list[Table]:

@@ -50,8 +50,8 @@ async def test_two_workers_merge_their_metadata(store_url):
 
 @pytest.mark.parametrize("few", [1, 2_000], ids=["walking", "sorting"])
 async def test_filters_are_plain_text_and_combine(any_store_url, few, monkeypatch):
-    monkeypatch.setattr(catalogue, "_FEW_LABELLED", few)
-    monkeypatch.setattr(catalogue, "_FEW_NAMED", few)
+    monkeypatch.setattr(catalogue, "_FEW", few)
+    monkeypatch.setattr(catalogue, "_SHORT_WALK", 4)
     clock = Clock()
     async with ebbtide.Runtime(any_store_url, clock=clock) as runtime:
         for id, owner in (("a%", "u1"), ("ab", "u1"), ("A_", "u1"), ("a_", "u2"), ("ä1", "u2"), ("b", "u1")):

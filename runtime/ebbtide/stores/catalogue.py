@@ -1,6 +1,7 @@
 """Finds conversations by id, metadata and idle time, without loading any."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -10,8 +11,10 @@ from ebbtide_actors.model.metadata import OWN, Metadata
 
 from .database import Transaction, Values, insert, marks, name_hash, to_bytes
 
-# So few matches are quicker to sort than to meet on a walk through the latest. Ids sort within their index.
-_FEW_LABELLED, _FEW_NAMED = 1_000, 12_000
+_FEW = 1_000  # matches, which are quicker to sort than to meet on a walk through the latest
+_SHORT_WALK = 3_000  # conversations
+
+Term = tuple[str, Values]
 
 
 class Listing(Struct, frozen=True):
@@ -64,56 +67,74 @@ def touch(transaction: Transaction, keys: Sequence[int]) -> None:
     transaction.run(sql, keys)
 
 
+class _Plan(Struct, frozen=True):
+    """Written so that each database has only one index to choose."""
+
+    source: str
+    time: str  # with `+ 0`, its index is out of the question
+    terms: list[Term]
+    walk: int | None = None  # how many of the latest conversations it looks at, if not all
+
+
 def find(transaction: Transaction, query: Query) -> list[Listing]:
-    """Latest first. The terms are written so that each database has only one index to choose."""
-    source, time, terms = _plan(transaction, query)
-    if query.idle_since is not None:
-        terms.append((f"{time} <= ?", [float(query.idle_since)]))
-    if query.after:
-        at, name = float(query.after[0]), to_bytes(query.after[1])
-        terms.append((f"{time} <= ? AND ({time} < ? OR name < ?)", [at, at, name]))
-    where = " AND ".join(sql for sql, _ in terms) or "1 = 1"
-    page = f"SELECT name FROM {source} WHERE {where} ORDER BY {time} DESC, name DESC LIMIT ?"
-    rows = transaction.fetch_many(
-        "fbjfi",
-        f"SELECT updated_at, name, metadata, created_at, length FROM ebbtide_heads WHERE name IN ({page})",
-        [*(value for _, values in terms for value in values), query.limit],
-    )
+    """Latest first."""
+    for plan in _plans(transaction, query):
+        if len(rows := _page(transaction, query, plan)) == query.limit:
+            break
     return [
         Listing(name.decode("utf-8", "surrogatepass"), decode_metadata(metadata), created, updated, length)
         for updated, name, metadata, created, length in reversed(rows)
     ]
 
 
-def _plan(transaction: Transaction, query: Query) -> tuple[str, str, list[tuple[str, Values]]]:
-    """What to select from, the time to order by, and the filters."""
+def _page(transaction: Transaction, query: Query, plan: _Plan) -> list[Any]:
+    time, bounds = plan.time, list[Term]()
+    if query.idle_since is not None:
+        bounds.append((f"{time} <= ?", [float(query.idle_since)]))
+    if query.after:
+        at, name = float(query.after[0]), to_bytes(query.after[1])
+        bounds.append((f"{time} <= ? AND ({time} < ? OR name < ?)", [at, at, name]))
 
-    def are_few(source: str, values: Values, few: int) -> bool:
-        return not transaction.fetch(f"SELECT 1 FROM {source} LIMIT 1 OFFSET {few}", values)
+    def latest(columns: str, source: str, terms: list[Term], limit: int) -> Term:
+        where = " AND ".join(sql for sql, _ in terms) or "1 = 1"
+        sql = f"SELECT {columns} FROM {source} WHERE {where} ORDER BY {time} DESC, name DESC LIMIT {limit}"
+        return sql, [value for _, values in terms for value in values]
 
-    labels, prefix = (
-        {key: name_hash(key, value) for key, value in query.metadata.items()},
-        to_bytes(query.prefix),
-    )
+    if plan.walk:
+        walked, first = latest("name, updated_at", plan.source, bounds, plan.walk)
+        page, values = latest("name", f"({walked}) AS h", plan.terms, query.limit)
+    else:
+        first, (page, values) = (), latest("name", plan.source, plan.terms + bounds, query.limit)
+    sql = f"SELECT updated_at, name, metadata, created_at, length FROM ebbtide_heads WHERE name IN ({page})"
+    return transaction.fetch_many("fbjfi", sql, [*first, *values])
+
+
+def _plans(transaction: Transaction, query: Query) -> list[_Plan]:
+    """The last gives the whole answer. One before it is quicker, but counts only if it fills the page."""
+
+    def are_few(source: str, values: Values) -> bool:
+        return not transaction.fetch(f"SELECT 1 FROM {source} LIMIT 1 OFFSET {_FEW}", values)
+
+    labels = {key: name_hash(key, value) for key, value in query.metadata.items()}
     has_label = "(SELECT 1 FROM ebbtide_labels AS l WHERE l.key = h.key AND l.digest = ?) = 1"
-    terms: list[tuple[str, Values]] = [(has_label, [digest]) for digest in labels.values()]
-    terms += [(f"substr(name, 1, {len(prefix)}) = ?", [prefix])] * bool(prefix)
-    heads, by_label, by_name = (
-        "ebbtide_heads AS h",
-        "ebbtide_labels WHERE digest = ?",
-        "name >= ? AND name < ?",
-    )
+    by_labels: list[Term] = [(has_label, [digest]) for digest in labels.values()]
+    heads, prefix = "ebbtide_heads AS h", to_bytes(query.prefix)
+    terms = by_labels + [(f"substr(name, 1, {len(prefix)}) = ?", [prefix])] * bool(prefix)
     ordered = next((digest for key, digest in labels.items() if not key.startswith(OWN)), None)
     for digest in labels.values() if len(terms) > 1 or not ordered else ():
-        if are_few(by_label, [digest], _FEW_LABELLED):
-            return heads, "updated_at + 0", [(f"key IN (SELECT key FROM {by_label})", [digest]), *terms]
-    names = [prefix, prefix + b"\xff"]  # no UTF-8 holds that byte
-    if prefix and are_few(f"{heads} WHERE {by_name}", names, _FEW_LABELLED if labels else _FEW_NAMED):
-        return heads, "updated_at + 0", [(by_name, names), *terms[:-1]]
+        if are_few(labelled := "ebbtide_labels WHERE digest = ?", [digest]):
+            return [
+                _Plan(heads, "updated_at + 0", [(f"key IN (SELECT key FROM {labelled})", [digest]), *terms])
+            ]
+    named = "name >= ? AND name < ?", [prefix, prefix + b"\xff"]  # no UTF-8 holds that byte
+    by_name = _Plan(heads, "updated_at + 0", [named, *by_labels])
+    if prefix and are_few(f"{heads} WHERE {named[0]}", named[1]):
+        return [by_name]
     if ordered:
-        return (
-            f"ebbtide_labels AS d CROSS JOIN {heads}",
-            "d.at",
-            [("h.key = d.key AND d.digest = ?", [ordered]), *terms],
-        )
-    return heads, "updated_at", terms
+        joined = "h.key = d.key AND d.digest = ?", [ordered]
+        return [_Plan(f"ebbtide_labels AS d CROSS JOIN {heads}", "d.at", [joined, *terms])]
+    return (
+        [_Plan(heads, "updated_at", terms, _SHORT_WALK), by_name]
+        if prefix and not labels
+        else [_Plan(heads, "updated_at", terms)]
+    )

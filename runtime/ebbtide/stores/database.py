@@ -90,6 +90,9 @@ class Database(ABC):
     def empty_log(self) -> None:
         """Drops the old pages that the database's own log holds, if that takes no waiting."""
 
+    def shorten_log(self) -> None:
+        """After many removals: does the database's upkeep now, where no writer waits for it."""
+
     def erase(self) -> None:
         """Takes the last traces of removed text off the disk, where the database leaves that to us."""
 

@@ -7,8 +7,8 @@ import sqlite3
 import threading
 import time
 from binascii import unhexlify
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -174,6 +174,11 @@ class SqliteFile(_Sqlite):
         return connection
 
     def read(self, work: Callable[[Transaction], T]) -> T:
+        with self._lent() as connection:
+            return _transact(connection, "BEGIN", work)
+
+    @contextmanager
+    def _lent(self) -> Iterator[sqlite3.Connection]:
         with self._lending:
             if self._closed:
                 raise StoreError("the store is closed")
@@ -183,7 +188,7 @@ class SqliteFile(_Sqlite):
         except sqlite3.Error as error:
             raise _translate(error) from None
         try:
-            return _transact(connection, "BEGIN", work)
+            yield connection
         finally:
             with self._lending:
                 if self._closed:
@@ -215,6 +220,11 @@ class SqliteFile(_Sqlite):
                     writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
                 finally:
                     writer.execute(f"PRAGMA busy_timeout = {before}").fetchall()
+
+    def shorten_log(self) -> None:
+        """Or the commit that fills the log would have to copy it."""
+        with suppress(sqlite3.Error), self._lent() as connection:
+            connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     def erase(self) -> None:
         """If it fails, the removals stay noted, and the next runtime to close tries again."""

@@ -126,7 +126,9 @@ class SqlStore:
             self._database.empty_log()
 
     def expire(self, names: Sequence[str], idle_since: float) -> list[str]:
-        return self._database.write(lambda transaction: self._remover.expire(transaction, names, idle_since))
+        gone = self._database.write(lambda transaction: self._remover.expire(transaction, names, idle_since))
+        self._database.shorten_log()
+        return gone
 
     def empty_log(self) -> None:
         self._database.empty_log()
