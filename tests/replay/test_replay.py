@@ -159,6 +159,13 @@ async def test_a_replay_fits_and_keeps_the_history(format):
 
 
 @pytest.mark.anyio
+@pytest.mark.parametrize("model", ["gpt-5", "gemini-2.5-pro", "a-model-of-our-own"])
+async def test_any_model_is_cached_in_the_anthropic_format(model):
+    recording = from_json(conversation("anthropic", 12), model=model)
+    assert (await replay(recording, window=64_000, tokenizer="estimate")).hit_ratio > 0.4
+
+
+@pytest.mark.anyio
 async def test_a_replay_with_a_summariser_repeats_exactly():
     recording = from_json(conversation("anthropic", 30))
     first, second = [

@@ -20,7 +20,7 @@ from .. import Conversation, Request, Runtime
 from ..formats import FORMATS
 from ..formats.base import Response
 from ..formats.normalize import Malformed
-from ..providers.catalog import UNKNOWN, find_provider
+from ..providers.catalog import find_provider
 from ..providers.prices import find_listing, find_window
 from ..tokens.text import load_tokenizer
 from .baseline import Baseline
@@ -66,8 +66,8 @@ async def replay(
 ) -> Report:
     """The provider counts `ratio` times what `tokenizer` does. `summary_tokens` turns a summariser on."""
     policy, window = policy or Policy(), window or recording.window or _listed_window(recording)
-    # The cache model is Anthropic's, so a model of no known provider gets the markers that it needs.
-    is_unknown = find_provider(None, recording.model, False) is UNKNOWN
+    # The cache model is Anthropic's, so a model of another provider gets the markers that it needs.
+    lacks_markers = not find_provider(None, recording.model, False).markers
     tokenizer, count = await anyio.to_thread.run_sync(load_tokenizer, tokenizer)
     cache = cache or cache_for(recording.format, recording.model)
     player = _Player(recording, Reader(recording.format, count, ratio), cache, summary_tokens, observe)
@@ -76,7 +76,7 @@ async def replay(
             CONVERSATION,
             format=recording.format,
             model=recording.model,
-            provider="anthropic" if is_unknown and FORMATS[recording.format].marks_blocks else None,
+            provider="anthropic" if lacks_markers and FORMATS[recording.format].marks_blocks else None,
             window=window,
             options=recording.options,
             resources=recording.resources,
