@@ -290,3 +290,28 @@ async def test_runs_on_two_workers_recall_only_their_own(store_url):
             )
             for word, answer in zip(WORDS, await asyncio.gather(*runs), strict=False):
                 assert [said for said in WORDS if said in answer] == [word] and answer.count(word) == 2
+
+
+@pytest.mark.parametrize(
+    ("own_window", "limit", "reserved"),
+    [
+        (1_000_000, 128_000, 32_000),
+        (1_000_000, 8_000, 8_000),
+        (200_000, 128_000, 56_000),
+        (128_000, 70_000, 70_000),
+    ],
+)
+async def test_a_large_output_limit_leaves_room_in_a_stated_window(own_window, limit, reserved):
+    provider = FakeProvider("anthropic", window=own_window, script=[Turn(text="Hello.")])
+    model = ChatAnthropic(
+        model="claude-sonnet-5-5",
+        api_key="k",
+        max_tokens=limit,
+        timeout=60,
+        profile={"max_input_tokens": own_window},
+        http_async_client=httpx2.AsyncClient(transport=provider.transport()),
+    )
+    async with ebbtide.Runtime(":memory:", tokenizer="estimate") as runtime:
+        agent = create_agent(model, [], middleware=[EbbtideMiddleware(runtime, window=128_000)])
+        await agent.ainvoke({"messages": [HumanMessage("Hi.")]}, THREAD)
+        assert (await (await runtime.get("audit")).status()).budget == 128_000 - reserved

@@ -113,7 +113,9 @@ class Bridge:
     async def _open(self, prompt: Prompt) -> Session:
         settings, format = self._settings, FORMATS[self._format]
         options = {
-            format.output_keys[-1]: settings.get("max_output_tokens", prompt.max_output_tokens),
+            format.output_keys[-1]: settings.get(
+                "max_output_tokens", _reserve(prompt, settings.get("window"))
+            ),
             "thinking": prompt.thinking,
         }
         given = stored_settings.Settings(
@@ -134,3 +136,14 @@ class Bridge:
         summarizer = settings.get("summarizer") or self._runtime._summarizer
         name = checked_id(prompt.run.conversation, "the conversation's id")
         return await self._runtime._sessions.open(name, given, prompt.run.metadata, summarizer=summarizer)
+
+
+def _reserve(prompt: Prompt, window: int | None) -> int | None:
+    """Frameworks ask for the model's largest output, which may be more than all of a smaller window.
+
+    The limit is still sent as it is, so less is reserved only as far as the model's own window has room.
+    """
+    limit = prompt.max_output_tokens
+    if not (limit and window and prompt.window) or limit <= window // 2:
+        return limit
+    return min(limit, max(window // 4, window + limit - prompt.window))
