@@ -36,7 +36,7 @@ class Call(Struct, frozen=True):
         return f"{self.origin}{self.path}{'?' * bool(self.query)}{self.query}"
 
     def header(self, name: str) -> str:
-        return next((value for key, value in self.headers if key == name), "")
+        return _first(self.headers, name)
 
     def scope(self) -> bytes:
         """Stands for who is calling which server. Cookies rotate, so they are the last resort."""
@@ -46,6 +46,10 @@ class Call(Struct, frozen=True):
         }
         parts = (self.origin, *(sorted(given) or [self.header("cookie")]))
         return hashlib.sha256("\n".join(parts).encode(errors="replace")).digest()
+
+
+def _first(headers: Headers, name: str) -> str:
+    return next((value for key, value in headers if key == name), "")
 
 
 def _is_credential(name: str) -> bool:
@@ -65,7 +69,7 @@ class Answer(Struct, frozen=True):
     close: Callable[[], Awaitable[object]] = _nothing
 
     def header(self, name: str) -> str:
-        return next((value for key, value in self.headers if key == name), "")
+        return _first(self.headers, name)
 
     async def read(self) -> bytes:
         try:
